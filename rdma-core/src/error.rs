@@ -1,0 +1,50 @@
+use std::{fmt, io, sync::Arc};
+
+/// The result of a verb.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed verb: what was attempted, on which device, and why it failed.
+#[derive(Clone, Debug)]
+pub struct Error(Arc<Details>);
+
+#[derive(Debug)]
+struct Details {
+    attempt: String,
+    cause: io::Error,
+}
+
+impl Error {
+    /// `attempt` completes the sentence "cannot ...".
+    pub(crate) fn new(attempt: impl fmt::Display, cause: io::Error) -> Self {
+        let attempt = attempt.to_string();
+        Self(Arc::new(Details { attempt, cause }))
+    }
+
+    /// The kind of the cause. What a device lacks is [`io::ErrorKind::Unsupported`].
+    pub fn kind(&self) -> io::ErrorKind {
+        self.0.cause.kind()
+    }
+
+    /// The `errno` value, if the cause has one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.cause.raw_os_error()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot {}: {}", self.0.attempt, self.0.cause)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.kind(), error)
+    }
+}
+
+pub(crate) fn invalid(reason: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, reason.into())
+}

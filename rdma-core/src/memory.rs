@@ -1,0 +1,266 @@
+use crate::{
+    Error, ProtectionDomain, Result, Segment,
+    error::invalid,
+    provider::{RegionOps, WindowOps},
+};
+use nix::sys::resource::{Resource, getrlimit};
+use std::{
+    fmt, io,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+mod shared_copy;
+pub(crate) use shared_copy::{load_shared, store_shared};
+
+bitflags::bitflags! {
+    /// What the device and peers may do with memory. The device may always read it.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives and READs may write it.
+        const LOCAL_WRITE = 1;
+        /// Peers may write it. A region needs `LOCAL_WRITE` too.
+        const REMOTE_WRITE = 2;
+        /// Peers may read it.
+        const REMOTE_READ = 4;
+        /// Peers may run atomics on it. A region needs `LOCAL_WRITE` too.
+        const REMOTE_ATOMIC = 8;
+        /// Memory windows may be bound to it.
+        const BIND_WINDOW = 16;
+    }
+}
+
+static PINNED: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that this process has registered through this crate on devices that pin memory.
+pub fn pinned_bytes() -> usize {
+    PINNED.load(Ordering::Relaxed)
+}
+
+enum Storage {
+    Pages(memmap2::MmapRaw),
+    Heap(Vec<u8>),
+}
+
+/// Registered memory. It owns its bytes and frees them only once the device has let go.
+pub struct MemoryRegion {
+    ops: Box<dyn RegionOps>,
+    storage: Option<Storage>,
+    address: usize,
+    length: usize,
+    domain: ProtectionDomain,
+}
+
+impl MemoryRegion {
+    /// Registers `length` zeroed bytes on pages of their own.
+    pub fn allocate(domain: &ProtectionDomain, length: usize, access: Access) -> Result<Self> {
+        let pages = memmap2::MmapMut::map_anon(length).map(memmap2::MmapRaw::from);
+        let pages = pages.map_err(|cause| Error::new(format_args!("map {length} bytes"), cause))?;
+        let start = pages.as_mut_ptr();
+        Self::new(domain, Storage::Pages(pages), start, length, access).map_err(|(error, _)| error)
+    }
+
+    /// Registers the contents of `bytes`, and hands them back if that fails.
+    pub fn register(
+        domain: &ProtectionDomain,
+        mut bytes: Vec<u8>,
+        access: Access,
+    ) -> Result<Self, (Error, Vec<u8>)> {
+        let (start, length) = (bytes.as_mut_ptr(), bytes.len());
+        Self::new(domain, Storage::Heap(bytes), start, length, access)
+            .map_err(|(error, storage)| (error, storage.into_vec()))
+    }
+
+    fn new(
+        domain: &ProtectionDomain,
+        storage: Storage,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+    ) -> Result<Self, (Error, Storage)> {
+        let device = domain.device();
+        let pins = device.attributes().pins_memory;
+        let registered = match length {
+            0 => Err(invalid("a region needs at least 1 byte")),
+            // SAFETY: `storage` owns these bytes, never moves them, and outlives the registration.
+            _ => unsafe { domain.ops().register(start, length, access) },
+        };
+        let ops = match registered {
+            Ok(ops) => ops,
+            Err(cause) => {
+                let cause = if pins {
+                    explain_memlock(cause, length)
+                } else {
+                    cause
+                };
+                let error = device.failed(format_args!("register {length} bytes"))(cause);
+                return Err((error, storage));
+            }
+        };
+        if pins {
+            PINNED.fetch_add(length, Ordering::Relaxed);
+        }
+        let (storage, address) = (Some(storage), start.expose_provenance());
+        Ok(Self {
+            ops,
+            storage,
+            address,
+            length,
+            domain: domain.clone(),
+        })
+    }
+
+    /// Ends all access by the device and by peers, and returns the bytes.
+    pub fn deregister(mut self) -> Result<Vec<u8>> {
+        Ok(self.release()?.map(Storage::into_vec).unwrap_or_default())
+    }
+
+    fn release(&mut self) -> Result<Option<Storage>> {
+        let Some(storage) = self.storage.take() else {
+            return Ok(None);
+        };
+        let device = self.domain.device();
+        if let Err(cause) = self.ops.deregister() {
+            // The device may still write there.
+            std::mem::forget(storage);
+            return Err(device.failed("deregister memory")(cause));
+        }
+        if device.attributes().pins_memory {
+            PINNED.fetch_sub(self.length, Ordering::Relaxed);
+        }
+        Ok(Some(storage))
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// The size in bytes; never 0.
+    pub fn size(&self) -> usize {
+        self.length
+    }
+
+    /// The key for this process's work requests.
+    pub fn local_key(&self) -> u32 {
+        self.ops.local_key()
+    }
+
+    /// The key for peers' work requests.
+    pub fn remote_key(&self) -> u32 {
+        self.ops.remote_key()
+    }
+
+    /// Describes `length` bytes from `offset` for a work request.
+    pub fn segment(&self, offset: usize, length: u32) -> Result<Segment> {
+        let address = self.range(offset, length as usize)?.addr() as u64;
+        Ok(Segment {
+            address,
+            length,
+            key: self.local_key(),
+        })
+    }
+
+    /// Copies `source` to `offset`. Aligned 8-byte words are stored whole.
+    pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
+        let start = self.range(offset, source.len())?;
+        // SAFETY: the range is inside the region, to which safe code holds no reference.
+        unsafe { store_shared(start, source) };
+        Ok(())
+    }
+
+    /// Fills `target` from `offset`. Aligned 8-byte words are loaded whole.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        let start = self.range(offset, target.len())?;
+        // SAFETY: the range is inside the region, to which safe code holds no reference.
+        unsafe { load_shared(start, target) };
+        Ok(())
+    }
+
+    fn range(&self, offset: usize, length: usize) -> Result<*mut u8> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.length => Ok(self.as_ptr().wrapping_add(offset)),
+            _ => Err(Error::new(
+                format_args!("reach {length} bytes at offset {offset}"),
+                invalid(format!("the region has {} bytes", self.length)),
+            )),
+        }
+    }
+
+    pub(crate) fn ops(&self) -> &dyn RegionOps {
+        &*self.ops
+    }
+}
+
+impl Storage {
+    fn into_vec(self) -> Vec<u8> {
+        match self {
+            Self::Heap(bytes) => bytes,
+            // SAFETY: the mapping is initialised, and no longer registered, so it is ours alone.
+            Self::Pages(pages) => {
+                unsafe { std::slice::from_raw_parts(pages.as_ptr(), pages.len()) }.to_vec()
+            }
+        }
+    }
+}
+
+fn explain_memlock(cause: io::Error, length: usize) -> io::Error {
+    match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        (Some(libc::ENOMEM | libc::EPERM), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
+            let pinned = pinned_bytes();
+            let advice = format!(
+                "{cause}; RLIMIT_MEMLOCK is {limit} bytes and {pinned} are pinned already. Raise \
+                 it to at least {} KiB with `ulimit -l`, or LimitMEMLOCK= in a systemd unit",
+                (pinned + length).div_ceil(1024)
+            );
+            io::Error::new(io::ErrorKind::OutOfMemory, advice)
+        }
+        _ => cause,
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            tracing::warn!(%error, bytes = self.length, "leaking a memory region");
+        }
+    }
+}
+
+impl fmt::Debug for MemoryRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryRegion")
+            .field("size", &self.length)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A type-2 memory window: a key that only the peer of one queue pair can use.
+///
+/// It is bound once, by [`Operation::Bind`](crate::Operation::Bind). Dropping it revokes the key.
+/// Drop it before its region, which cannot be deregistered until then.
+#[derive(Debug)]
+pub struct MemoryWindow {
+    ops: Box<dyn WindowOps>,
+    _domain: ProtectionDomain,
+}
+
+impl MemoryWindow {
+    /// Allocates an unbound window.
+    pub fn new(domain: &ProtectionDomain) -> Result<Self> {
+        let ops = domain.ops().create_window();
+        let ops = ops.map_err(domain.device().failed("allocate a memory window"))?;
+        Ok(Self {
+            ops,
+            _domain: domain.clone(),
+        })
+    }
+
+    /// The key that is valid once the window is bound.
+    pub fn remote_key(&self) -> u32 {
+        self.ops.remote_key()
+    }
+
+    pub(crate) fn ops(&self) -> &dyn WindowOps {
+        &*self.ops
+    }
+}
