@@ -1,8 +1,58 @@
 //! libibverbs and librdmacm, loaded at run time.
 
-use super::ProviderOps;
-use std::{io, sync::Arc};
+mod addresses;
+mod cm_channel;
+mod cm_id;
+mod completion;
+mod context;
+mod device;
+mod domain;
+mod handle;
+mod library;
+mod outcome;
+mod post;
+mod queue_pair;
+mod shared_queue;
+mod sys;
+mod transition;
+
+use super::{CmChannelOps, DeviceOps, ProviderOps};
+use library::{DeviceList, Library};
+use std::{io, net::IpAddr, sync::Arc};
 
 pub(super) fn provider() -> io::Result<Arc<dyn ProviderOps>> {
-    Err(io::ErrorKind::Unsupported.into())
+    let library = Library::get()?;
+    if DeviceList::new(library)?.iter().next().is_none() {
+        let reason = "libibverbs finds no device; `rdma link` lists those that the kernel has";
+        return Err(io::Error::new(io::ErrorKind::NotFound, reason));
+    }
+    Ok(Arc::new(Verbs(library)))
+}
+
+#[derive(Debug)]
+struct Verbs(&'static Library);
+
+impl ProviderOps for Verbs {
+    fn name(&self) -> &str {
+        "verbs"
+    }
+
+    fn device_names(&self) -> Vec<String> {
+        DeviceList::new(self.0)
+            .map(|list| list.iter().map(|(name, _)| name).collect())
+            .unwrap_or_default()
+    }
+
+    fn may_reach(&self, destination: IpAddr) -> bool {
+        addresses::may_reach(destination)
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn DeviceOps>> {
+        let context = context::Context::open(self.0, name)?;
+        Ok(Box::new(device::Device(Arc::new(context))))
+    }
+
+    fn create_cm_channel(&self) -> io::Result<Box<dyn CmChannelOps>> {
+        Ok(Box::new(cm_channel::CmChannel::new(self.0)?))
+    }
 }

@@ -1,0 +1,193 @@
+//! An open device, as the objects created on it see it.
+
+use super::{
+    handle::{Handle, set_nonblocking},
+    library::{DeviceList, Library},
+    outcome::{returned, unsupported},
+    sys::*,
+};
+use crate::{DeviceAttributes, Mtu, Transport, error::invalid};
+use libc::c_int;
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
+
+#[derive(Debug)]
+pub(super) struct Context {
+    pub(super) handle: Handle<ibv_context>,
+    pub(super) library: &'static Library,
+    pub(super) name: String,
+    pub(super) attributes: DeviceAttributes,
+    pub(super) max_read_segments: u32,
+    pub(super) max_srq_segments: u32,
+    /// Soft-iWARP refuses a receive without segments, and gives such a READ the first segment of
+    /// whichever request last used its slot. Both work with one empty segment.
+    pub(super) needs_empty_segment: bool,
+}
+
+impl Context {
+    pub(super) fn open(library: &'static Library, name: &str) -> io::Result<Self> {
+        let list = DeviceList::new(library)?;
+        let found = list.iter().find(|(own, _)| own == name);
+        let (name, device) = found.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        let verbs = &library.verbs;
+        // SAFETY: the list keeps the device alive, and the new context is ours.
+        let handle = unsafe {
+            Handle::new(
+                verbs.ibv_open_device(device.as_ptr()),
+                verbs.ibv_close_device,
+            )
+        }?;
+        // SAFETY: the context is open, and it keeps its device alive.
+        let (limits, transport, vectors) = unsafe {
+            let (limits, vectors) = (
+                query_device(library, handle.get())?,
+                (*handle.get()).num_comp_vectors,
+            );
+            (limits, transport_of(handle.get()), vectors)
+        };
+        let attributes = attributes(&limits, transport, vectors);
+        let context = Self {
+            handle,
+            library,
+            name,
+            max_read_segments: match count(limits.max_sge_rd) {
+                0 => attributes.max_segments,
+                segments => segments,
+            },
+            max_srq_segments: count(limits.max_srq_sge),
+            needs_empty_segment: is_soft_iwarp(&limits),
+            attributes,
+        };
+        set_nonblocking(context.as_fd())?;
+        Ok(context)
+    }
+
+    pub(super) fn verbs(&self) -> &'static Ibverbs {
+        &self.library.verbs
+    }
+
+    /// The driver's entry points for the calls that the C headers define inline.
+    pub(super) fn ops(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change.
+        unsafe { &(*self.handle.get()).ops }
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.attributes.transport == Transport::Iwarp
+    }
+
+    pub(super) fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
+        // SAFETY: the context is open.
+        unsafe { query_port(self.library, self.handle.get(), port) }
+    }
+
+    /// Handles mean nothing outside their context, even in another one of the same device.
+    #[inline]
+    pub(super) fn require_same(&self, other: &Self) -> io::Result<()> {
+        match std::ptr::eq(self, other) {
+            true => Ok(()),
+            false => Err(invalid("it belongs to another device")),
+        }
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.handle.get()).async_fd) }
+    }
+}
+
+/// Takes an entry of [`Context::ops`].
+pub(super) fn entry_point<F>(entry: Option<F>) -> io::Result<F> {
+    entry.ok_or_else(|| unsupported("the driver does not implement it"))
+}
+
+/// # Safety
+/// `context` must be open.
+pub(super) unsafe fn transport_of(context: *mut ibv_context) -> Transport {
+    // SAFETY: an open context keeps its device alive.
+    match unsafe { (*(*context).device).transport_type } {
+        IBV_TRANSPORT_IWARP => Transport::Iwarp,
+        _ => Transport::InfiniBand,
+    }
+}
+
+/// # Safety
+/// `context` must be open.
+pub(super) unsafe fn query_device(
+    library: &Library,
+    context: *mut ibv_context,
+) -> io::Result<ibv_device_attr> {
+    let mut limits = ibv_device_attr::default();
+    // SAFETY: the caller's promise.
+    returned(unsafe { library.verbs.ibv_query_device(context, &mut limits) })?;
+    Ok(limits)
+}
+
+/// # Safety
+/// `context` must be open.
+pub(super) unsafe fn query_port(
+    library: &Library,
+    context: *mut ibv_context,
+    port: u8,
+) -> io::Result<ibv_port_attr> {
+    let mut attributes = ibv_port_attr::default();
+    let front = (&raw mut attributes).cast();
+    // SAFETY: the caller's promise. The exported function fills the structure up to `flags`.
+    returned(unsafe { library.verbs.ibv_query_port(context, port, front) })?;
+    Ok(attributes)
+}
+
+pub(super) fn is_soft_iwarp(limits: &ibv_device_attr) -> bool {
+    limits.vendor_id == SOFT_IWARP_VENDOR
+}
+
+pub(super) fn mtu_from_code(code: ibv_mtu) -> Option<Mtu> {
+    Mtu::try_from(128_u32.checked_shl(code)?).ok()
+}
+
+pub(super) fn mtu_code(mtu: Mtu) -> ibv_mtu {
+    (mtu.bytes() / 128).ilog2()
+}
+
+pub(super) fn count(value: c_int) -> u32 {
+    value.try_into().unwrap_or(0)
+}
+
+fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) -> DeviceAttributes {
+    // To rdma_cm 255 is no depth, but stands for the device's maximum.
+    let depth = |value| count(value).min(254) as u8;
+    let infiniband = transport == Transport::InfiniBand;
+    let windows = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0;
+    DeviceAttributes {
+        transport,
+        ports: limits.phys_port_cnt,
+        completion_vectors: count(vectors).max(1),
+        max_queue_pairs: count(limits.max_qp),
+        max_queue_depth: count(limits.max_qp_wr),
+        max_segments: count(limits.max_sge),
+        max_cq_entries: count(limits.max_cqe),
+        max_srq_depth: match limits.max_srq {
+            0 => 0,
+            _ => count(limits.max_srq_wr),
+        },
+        max_initiator_depth: depth(limits.max_qp_init_rd_atom),
+        max_responder_resources: depth(limits.max_qp_rd_atom),
+        total_responder_resources: match count(limits.max_res_rd_atom) {
+            // Some drivers leave it out when they have no such budget.
+            0 => count(limits.max_qp).saturating_mul(count(limits.max_qp_rd_atom)),
+            total => total,
+        },
+        immediate_data: infiniband,
+        atomics: limits.atomic_cap != IBV_ATOMIC_NONE,
+        memory_windows: windows && limits.max_mw > 0,
+        unreliable_transports: infiniband,
+        pins_memory: true,
+        source_key: None,
+    }
+}

@@ -1,0 +1,181 @@
+//! Protection domains, with their regions, windows and address handles.
+
+use super::{
+    context::{Context, entry_point},
+    handle::Handle,
+    outcome::unsupported,
+    queue_pair::QueuePair,
+    shared_queue::SharedQueue,
+    sys::*,
+    transition::address_vector,
+};
+use crate::{
+    Access, Route,
+    error::invalid,
+    provider::{
+        AddressOps, DomainOps, QueuePairOps, QueuePairSpec, RegionOps, SharedQueueOps, WindowOps,
+    },
+};
+use parking_lot::Mutex;
+use std::{io, sync::Arc};
+
+const _: () = assert!(
+    Access::LOCAL_WRITE.bits() == IBV_ACCESS_LOCAL_WRITE
+        && Access::REMOTE_WRITE.bits() == IBV_ACCESS_REMOTE_WRITE
+        && Access::REMOTE_READ.bits() == IBV_ACCESS_REMOTE_READ
+        && Access::REMOTE_ATOMIC.bits() == IBV_ACCESS_REMOTE_ATOMIC
+        && Access::BIND_WINDOW.bits() == IBV_ACCESS_MW_BIND
+);
+
+#[derive(Debug)]
+pub(super) struct Domain {
+    pub(super) handle: Handle<ibv_pd>,
+    pub(super) context: Arc<Context>,
+}
+
+impl Domain {
+    pub(super) fn new(context: &Arc<Context>) -> io::Result<Self> {
+        let verbs = context.verbs();
+        // SAFETY: the context is open, and the new domain is ours.
+        let handle = unsafe {
+            Handle::new(
+                verbs.ibv_alloc_pd(context.handle.get()),
+                verbs.ibv_dealloc_pd,
+            )
+        }?;
+        let context = context.clone();
+        Ok(Self { handle, context })
+    }
+}
+
+impl DomainOps for Domain {
+    unsafe fn register(
+        &self,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+    ) -> io::Result<Box<dyn RegionOps>> {
+        let remotely_written = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        if remotely_written && !access.contains(Access::LOCAL_WRITE) {
+            return Err(invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE"));
+        }
+        let verbs = self.context.verbs();
+        let flags = access.intersection(Access::all()).bits() as libc::c_int;
+        // SAFETY: the domain is alive, the caller vouches for the memory, and the region is ours.
+        unsafe {
+            let region = verbs.ibv_reg_mr(self.handle.get(), start.cast(), length, flags);
+            let handle = Handle::new(region, verbs.ibv_dereg_mr)?;
+            Ok(Box::new(Region {
+                handle,
+                local_key: (*region).lkey,
+                remote_key: (*region).rkey,
+                context: self.context.clone(),
+            }))
+        }
+    }
+
+    fn create_window(&self) -> io::Result<Box<dyn WindowOps>> {
+        if !self.context.attributes.memory_windows {
+            return Err(unsupported("the device has no type-2 memory windows"));
+        }
+        let ops = self.context.ops();
+        let (allocate, free) = (entry_point(ops.alloc_mw)?, entry_point(ops.dealloc_mw)?);
+        // SAFETY: the domain is alive, and the new window is ours.
+        let (handle, unbound_key) = unsafe {
+            let handle = Handle::new(allocate(self.handle.get(), IBV_MW_TYPE_2), free)?;
+            let key = (*handle.get()).rkey;
+            (handle, key)
+        };
+        Ok(Box::new(Window {
+            handle: Arc::new(Mutex::new(handle)),
+            // Binding changes the key's low byte, which belongs to the program.
+            key: (unbound_key & !0xff) | (unbound_key.wrapping_add(1) & 0xff),
+            context: self.context.clone(),
+        }))
+    }
+
+    fn create_address(&self, route: &Route) -> io::Result<Box<dyn AddressOps>> {
+        if !self.context.attributes.unreliable_transports {
+            return Err(unsupported("the device has no datagrams"));
+        }
+        let (mut vector, _) = address_vector(&self.context, route)?;
+        let verbs = self.context.verbs();
+        // SAFETY: the domain is alive, and the new handle is ours.
+        let handle = unsafe {
+            let address = verbs.ibv_create_ah(self.handle.get(), &mut vector);
+            Handle::new(address, verbs.ibv_destroy_ah)
+        }?;
+        let context = self.context.clone();
+        Ok(Box::new(Address { handle, context }))
+    }
+
+    fn create_shared_queue(
+        &self,
+        id: u64,
+        depth: u32,
+        segments: u32,
+    ) -> io::Result<Box<dyn SharedQueueOps>> {
+        Ok(Box::new(SharedQueue::new(self, id, depth, segments)?))
+    }
+
+    fn create_queue_pair(&self, spec: &QueuePairSpec<'_>) -> io::Result<Box<dyn QueuePairOps>> {
+        Ok(Box::new(QueuePair::new(self, spec)?))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Region {
+    pub(super) handle: Handle<ibv_mr>,
+    local_key: u32,
+    remote_key: u32,
+    pub(super) context: Arc<Context>,
+}
+
+impl RegionOps for Region {
+    fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+
+    fn deregister(&mut self) -> io::Result<()> {
+        self.handle.close()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Window {
+    /// The queue pair that it is bound to closes it too, if that goes first.
+    pub(super) handle: Arc<Mutex<Handle<ibv_mw>>>,
+    pub(super) key: u32,
+    pub(super) context: Arc<Context>,
+}
+
+impl WindowOps for Window {
+    fn remote_key(&self) -> u32 {
+        self.key
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // The key must be dead on return, even if the queue pair holds the handle just now.
+        revoke(&self.handle);
+    }
+}
+
+pub(super) fn revoke(window: &Mutex<Handle<ibv_mw>>) {
+    if let Err(error) = window.lock().close() {
+        tracing::warn!(%error, "leaking a memory window");
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Address {
+    pub(super) handle: Handle<ibv_ah>,
+    pub(super) context: Arc<Context>,
+}
+
+impl AddressOps for Address {}

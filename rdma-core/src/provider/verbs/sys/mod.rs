@@ -1,0 +1,15 @@
+//! The C interface of libibverbs and librdmacm, made by the script `generate`.
+
+#[cfg(test)]
+mod layout;
+
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
+mod ibverbs;
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
+mod rdmacm;
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
+mod types;
+
+pub(super) use {ibverbs::Ibverbs, rdmacm::Rdmacm, types::*};
+
+use libc::sockaddr;
