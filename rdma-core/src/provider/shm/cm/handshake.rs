@@ -1,0 +1,182 @@
+//! What an id does when its peer speaks or goes away.
+
+use super::{
+    Id, host,
+    id::{Stage, State},
+    listener::socket_name,
+    padded,
+};
+use crate::{
+    CmEventKind, CmId, Error, LinkSettings, Offer, Rejection,
+    provider::shm::{
+        link::Link,
+        message::{Identity, Step, Terms},
+        service::Task,
+    },
+};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// A link may lead to a listener that has just gone, while another has taken its address.
+const MAX_REDIALS: u8 = 3;
+/// A request that finds the backlog full is repeated for about a minute, at pauses that double.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const MAX_DOUBLINGS: u32 = 6;
+const MAX_REPEATS: u32 = 200;
+
+/// A request that has not been answered.
+pub(super) struct Attempt {
+    from: Identity,
+    settings: LinkSettings,
+    data: Vec<u8>,
+    redials: u8,
+    repeats: u32,
+}
+
+impl Attempt {
+    pub(super) fn new(from: Identity, settings: &LinkSettings, data: &[u8]) -> Self {
+        Self {
+            from,
+            settings: *settings,
+            data: data.to_vec(),
+            redials: 0,
+            repeats: 0,
+        }
+    }
+}
+
+impl<'a> Terms<'a> {
+    pub(super) fn new(from: Identity, settings: &LinkSettings, data: &'a [u8]) -> Self {
+        Self {
+            from,
+            initiator_depth: settings.initiator_depth,
+            responder_resources: settings.responder_resources,
+            data,
+        }
+    }
+
+    /// The terms from the other end's side.
+    pub(super) fn offer(&self, private_data: Vec<u8>) -> Offer {
+        Offer {
+            private_data,
+            initiator_depth: self.responder_resources,
+            responder_resources: self.initiator_depth,
+        }
+    }
+}
+
+impl Id {
+    /// Finds the listener and sends it the request.
+    pub(super) fn dial(&self, state: &mut State) -> io::Result<()> {
+        self.leave(state);
+        let (Some(destination), Some(pair)) = (state.peer, state.pair.upgrade()) else {
+            return Err(crate::error::invalid("the queue pair has been destroyed"));
+        };
+        for address in host::serving(destination.ip()) {
+            let name = socket_name(&self.node.model, address, destination.port());
+            // A link that closes before the id has joined it would never say so.
+            for _ in 0..=MAX_REDIALS {
+                let Some(link) = self.node.dial(name.clone())? else {
+                    break;
+                };
+                pair.await_on(Some(&link))?;
+                self.join(state, link.clone(), self.id);
+                if !link.is_closed() {
+                    self.send_request(state);
+                    return Ok(());
+                }
+            }
+        }
+        self.end(state, CmEventKind::Rejected(Rejection::NoListener));
+        Ok(())
+    }
+
+    fn send_request(&self, state: &State) {
+        if let (Stage::Connecting(attempt), Some(source), Some(destination), Some(mtu)) =
+            (&state.stage, state.local, state.peer, state.mtu)
+        {
+            state.send(Step::Request {
+                source,
+                destination,
+                mtu: mtu.bytes(),
+                terms: Terms::new(attempt.from, &attempt.settings, &attempt.data),
+            });
+        }
+    }
+
+    fn redial(&self, state: &mut State, link: &Link) {
+        link.mark_stale();
+        match &mut state.stage {
+            Stage::Connecting(attempt) if attempt.redials < MAX_REDIALS => {
+                attempt.redials += 1;
+                if let Err(cause) = self.dial(state) {
+                    self.fail(state, cause);
+                }
+            }
+            _ => self.end(state, CmEventKind::Rejected(Rejection::NoListener)),
+        }
+    }
+
+    fn fail(&self, state: &mut State, cause: io::Error) {
+        state.send(Step::Disconnect);
+        let attempt = format!("complete a handshake on {}", self.node.model.name);
+        self.end(state, CmEventKind::Failed(Error::new(attempt, cause)));
+    }
+
+    /// A step that does not fit the stage crossed one of this end's, and is ignored.
+    pub(super) fn take_step(&self, link: &Link, step: Step<'_>) {
+        let (model, state) = (&self.node.model, &mut *self.state.lock());
+        if !state.is_on(link) {
+            return;
+        }
+        match (&mut state.stage, step) {
+            (Stage::Connecting(_), Step::Accept(terms)) => {
+                state.stage = Stage::Accepted(terms.from);
+                let offer = terms.offer(padded(model, terms.data, CmId::MAX_ACCEPT_DATA));
+                self.raise(CmEventKind::Accepted(offer));
+            }
+            (Stage::Connecting(_), Step::NoListener) => self.redial(state, link),
+            (Stage::Connecting(attempt), Step::Busy) if attempt.repeats < MAX_REPEATS => {
+                let pause = FIRST_PAUSE * (1 << attempt.repeats.min(MAX_DOUBLINGS));
+                attempt.repeats += 1;
+                (self.node.service).schedule(Instant::now() + pause, self.this.clone());
+            }
+            (Stage::Connecting(_), Step::Busy) => {
+                let reason = "the listener's backlog stayed full";
+                self.fail(state, io::Error::new(io::ErrorKind::TimedOut, reason));
+            }
+            (Stage::Accepting, Step::Ready) => {
+                let pair = state.pair.upgrade();
+                if let Some(cause) = pair.and_then(|pair| pair.take_attach_error()) {
+                    return self.fail(state, cause);
+                }
+                state.stage = Stage::Connected;
+                self.raise(CmEventKind::Established);
+            }
+            (Stage::Connecting(_) | Stage::Requested(_) | Stage::Accepting, Step::Reject(data)) => {
+                let data = padded(model, data, CmId::MAX_REJECT_DATA);
+                self.end(state, CmEventKind::Rejected(Rejection::Refused(data)));
+            }
+            (_, Step::Reject(_) | Step::Disconnect) => self.end(state, CmEventKind::Disconnected),
+            _ => {}
+        }
+    }
+
+    pub(in crate::provider::shm) fn link_closed(&self, link: &Link) {
+        let state = &mut *self.state.lock();
+        match state.stage {
+            _ if !state.is_on(link) || self.node.model.is_black_hole() => {}
+            Stage::Connecting(_) => self.redial(state, link),
+            _ => self.end(state, CmEventKind::Disconnected),
+        }
+    }
+}
+
+impl Task for Id {
+    fn turn(self: Arc<Self>) {
+        self.send_request(&self.state.lock());
+    }
+}

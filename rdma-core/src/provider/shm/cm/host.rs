@@ -1,0 +1,66 @@
+//! The addresses of this host. They only name listeners: no packet is sent to one.
+
+use crate::error::invalid;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+pub(in crate::provider::shm) fn is_local(address: IpAddr) -> io::Result<bool> {
+    let address = address.to_canonical();
+    if address.is_loopback() || address.is_unspecified() {
+        return Ok(true);
+    }
+    let mut own = nix::ifaddrs::getifaddrs()?.filter_map(|interface| interface.address);
+    Ok(own.any(|own| match address {
+        IpAddr::V4(v4) => own.as_sockaddr_in().is_some_and(|own| own.ip() == v4),
+        IpAddr::V6(v6) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == v6),
+    }))
+}
+
+/// Refuses an address that is not this host's, and unwraps an IPv4-mapped one.
+pub(super) fn local(mut address: SocketAddr) -> io::Result<SocketAddr> {
+    if let SocketAddr::V6(v6) = address
+        && v6.ip().is_unicast_link_local()
+        && v6.scope_id() == 0
+    {
+        return Err(invalid("a link-local address needs a scope id"));
+    }
+    if !is_local(address.ip())? {
+        let reason = format!("{} is not an address of this host", address.ip());
+        return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, reason));
+    }
+    address.set_ip(address.ip().to_canonical());
+    Ok(address)
+}
+
+/// An unspecified destination means loopback, as with TCP.
+pub(super) fn specified(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        _ => address,
+    }
+}
+
+/// The addresses whose listeners serve `destination`, best first.
+pub(super) fn serving(destination: IpAddr) -> impl Iterator<Item = IpAddr> {
+    let any_v4 = destination
+        .is_ipv4()
+        .then_some(Ipv4Addr::UNSPECIFIED.into());
+    [
+        Some(destination),
+        any_v4,
+        Some(Ipv6Addr::UNSPECIFIED.into()),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// The ports of Linux's ephemeral range, from a random one on.
+pub(super) fn ephemeral_ports() -> io::Result<impl Iterator<Item = u16>> {
+    const FIRST: u32 = 32768;
+    const COUNT: u32 = 28232;
+    let start = getrandom::u32()? % COUNT;
+    Ok((0..COUNT).map(move |step| (FIRST + (start + step) % COUNT) as u16))
+}

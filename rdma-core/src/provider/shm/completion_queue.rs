@@ -1,0 +1,227 @@
+//! A completion queue. Its entries are private: a poll first turns what peers have put in the rings
+//! into completions.
+
+use super::{
+    channel::Hub,
+    device::Context,
+    doorbell::Page,
+    faults::{Alive, Object},
+    model::within,
+    scan::Scan,
+};
+use crate::{Completion, DeviceEvent, error::invalid, provider::CompletionQueueOps};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+};
+
+pub(super) struct CompletionQueue {
+    pub(super) queue: Arc<Queue>,
+    _alive: Alive,
+}
+
+super::opaque_debug!(CompletionQueue);
+
+pub(super) struct Queue {
+    pub(super) id: u64,
+    pub(super) context: Arc<Context>,
+    pub(super) hub: Arc<Hub>,
+    pub(super) scan: Mutex<Scan>,
+    capacity: u32,
+    entries: Mutex<Entries>,
+    /// How many entries have been pushed, and how many polled. Written under `entries`.
+    pushed: AtomicU64,
+    polled: AtomicU64,
+    /// Written under `scan`.
+    scans: AtomicU64,
+    /// The doorbells, which are armed whenever the queue is.
+    pages: Mutex<Vec<Arc<Page>>>,
+    /// Written under `pages`.
+    armed: AtomicBool,
+    arms: AtomicU64,
+}
+
+#[derive(Default)]
+struct Entries {
+    waiting: VecDeque<Completion>,
+    overrun: bool,
+    pushed_when_armed: u64,
+}
+
+impl CompletionQueue {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        hub: &Arc<Hub>,
+        id: u64,
+        entries: u32,
+        vector: u32,
+    ) -> io::Result<Self> {
+        let model = context.model();
+        let limits = &model.attributes;
+        if entries == 0 {
+            return Err(invalid("it needs at least 1 entry"));
+        }
+        within("vector", vector, limits.completion_vectors - 1)?;
+        let queue = Arc::new(Queue {
+            id,
+            context: context.clone(),
+            hub: hub.clone(),
+            scan: Mutex::default(),
+            capacity: model.grant("size", entries, limits.max_cq_entries)?,
+            entries: Mutex::default(),
+            pushed: AtomicU64::new(0),
+            polled: AtomicU64::new(0),
+            scans: AtomicU64::new(0),
+            pages: Mutex::default(),
+            armed: AtomicBool::new(false),
+            arms: AtomicU64::new(0),
+        });
+        let _alive = model.admit(Object::CompletionQueue)?;
+        Ok(Self { queue, _alive })
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.queue.hub.discard_events(self.queue.id);
+    }
+}
+
+impl Queue {
+    /// Adds an entry, which has been polled once [`Self::polled`] reaches the result. The caller
+    /// must [announce](Self::announce) it.
+    #[inline]
+    pub(super) fn push(&self, completion: Completion) -> u64 {
+        let mut entries = self.entries.lock();
+        if entries.overrun || entries.waiting.len() == self.capacity as usize {
+            self.overrun(&mut entries);
+            return u64::MAX;
+        }
+        entries.waiting.push_back(completion);
+        let pushed = self.pushed.load(Relaxed) + 1;
+        self.pushed.store(pushed, Relaxed);
+        pushed
+    }
+
+    #[cold]
+    fn overrun(&self, entries: &mut Entries) {
+        if !std::mem::replace(&mut entries.overrun, true) {
+            let context = &self.context;
+            context.model().count(|counters| counters.overruns += 1);
+            context.raise(DeviceEvent::CompletionQueueError(self.id));
+        }
+    }
+
+    /// Raises the event, if one was asked for.
+    #[inline]
+    pub(super) fn announce(&self) {
+        // The lock on the entries orders this against the poll that follows an arming.
+        if self.armed.load(Relaxed) && self.disarm() {
+            self.hub.raise(self.id);
+        }
+    }
+
+    /// Says whether it was armed.
+    pub(super) fn disarm(&self) -> bool {
+        let pages = self.pages.lock();
+        let was_armed = self.armed.swap(false, Relaxed);
+        if was_armed {
+            pages.iter().for_each(|page| page.disarm());
+        }
+        was_armed
+    }
+
+    pub(super) fn add_page(&self, page: &Arc<Page>) {
+        let mut pages = self.pages.lock();
+        if self.armed.load(Relaxed) {
+            page.arm();
+        }
+        pages.push(page.clone());
+    }
+
+    pub(super) fn remove_page(&self, page: &Arc<Page>) {
+        self.pages.lock().retain(|own| !Arc::ptr_eq(own, page));
+    }
+
+    #[inline]
+    pub(super) fn polled(&self) -> u64 {
+        self.polled.load(Acquire)
+    }
+
+    /// How often the program has looked at the rings.
+    pub(super) fn scans(&self) -> u64 {
+        self.scans.load(Relaxed)
+    }
+
+    pub(super) fn arms(&self) -> u64 {
+        self.arms.load(Relaxed)
+    }
+
+    #[inline]
+    fn gather(&self) {
+        let mut scan = self.scan.lock();
+        self.scans.store(self.scans() + 1, Relaxed);
+        scan.run();
+    }
+
+    fn hides_entries(&self) -> bool {
+        let model = self.context.model();
+        model.is_switched(|faults| &faults.complete_just_before_arm)
+    }
+}
+
+impl CompletionQueueOps for CompletionQueue {
+    fn capacity(&self) -> u32 {
+        self.queue.capacity
+    }
+
+    fn poll(&self, completions: &mut [Completion]) -> io::Result<usize> {
+        let queue = &*self.queue;
+        queue.context.model().count(|counters| counters.polls += 1);
+        let waiting = queue.pushed.load(Relaxed).saturating_sub(queue.polled());
+        if waiting < completions.len() as u64 || waiting == u64::from(queue.capacity) {
+            queue.gather();
+        }
+        let mut entries = queue.entries.lock();
+        if entries.overrun {
+            return Err(io::Error::other("it has overrun"));
+        }
+        let polled = queue.polled();
+        let mut count = entries.waiting.len().min(completions.len());
+        if queue.hides_entries() {
+            count = count.min(entries.pushed_when_armed.saturating_sub(polled) as usize);
+        }
+        if count > 0 {
+            for (slot, completion) in completions.iter_mut().zip(entries.waiting.drain(..count)) {
+                *slot = completion;
+            }
+            queue.polled.store(polled + count as u64, Release);
+        }
+        Ok(count)
+    }
+
+    fn arm(&self) -> io::Result<()> {
+        let queue = &*self.queue;
+        queue.context.model().count(|counters| counters.arms += 1);
+        // What is in the rings by now counts as there already, and raises no event.
+        queue.gather();
+        let pages = queue.pages.lock();
+        queue.arms.fetch_add(1, Relaxed);
+        queue.armed.store(true, Relaxed);
+        pages.iter().for_each(|page| page.arm());
+        drop(pages);
+        if queue.hides_entries() {
+            let mut entries = queue.entries.lock();
+            entries.pushed_when_armed = queue.pushed.load(Relaxed);
+        }
+        Ok(())
+    }
+}

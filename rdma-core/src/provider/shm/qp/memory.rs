@@ -1,0 +1,92 @@
+//! Copies between rings and the program's memory.
+//!
+//! A peer can change a ring during a copy. That spoils only bytes that it could have chosen anyway:
+//! no reference to a ring is ever made, and nothing is read twice.
+
+use crate::{
+    Segment,
+    memory::{load_shared, store_shared},
+};
+use std::{ops::Range, ptr};
+
+pub(super) type Segments = smallvec::SmallVec<[Segment; 2]>;
+
+/// A multiple of 8, so that aligned words stay whole.
+const STAGING: usize = 2048;
+
+#[inline]
+pub(super) fn total_length(segments: &[Segment]) -> u64 {
+    segments.iter().map(|own| u64::from(own.length)).sum()
+}
+
+/// Calls `copy` with the address, the offset in `part`, and the length of each run of `part`.
+#[inline]
+fn for_each_run(
+    segments: &[Segment],
+    part: Range<usize>,
+    mut copy: impl FnMut(*mut u8, usize, usize),
+) {
+    let mut start = 0;
+    for segment in segments {
+        let end = start + segment.length as usize;
+        let run = start.max(part.start)..end.min(part.end);
+        if !run.is_empty() {
+            let address = segment.address as usize + (run.start - start);
+            let address = ptr::with_exposed_provenance_mut(address);
+            copy(address, run.start - part.start, run.len());
+        }
+        start = end;
+    }
+}
+
+/// # Safety
+/// The segments must be readable, and `part.len()` other bytes at `target` writable.
+#[inline]
+pub(super) unsafe fn gather(segments: &[Segment], part: Range<usize>, target: *mut u8) {
+    for_each_run(segments, part, |run, offset, length| {
+        // SAFETY: the run lies in a segment and in `part`.
+        unsafe { ptr::copy_nonoverlapping(run, target.add(offset), length) }
+    });
+}
+
+/// # Safety
+/// The segments must be writable, and `part.len()` other bytes at `source` readable.
+#[inline]
+pub(super) unsafe fn scatter(segments: &[Segment], part: Range<usize>, source: *const u8) {
+    for_each_run(segments, part, |run, offset, length| {
+        // SAFETY: the run lies in a segment and in `part`.
+        unsafe { ptr::copy_nonoverlapping(source.add(offset), run, length) }
+    });
+}
+
+/// Serves a WRITE. The program may be using the region, so the stores are atomic.
+///
+/// # Safety
+/// `length` bytes must be valid at both, with only atomic references to those of `region`.
+pub(super) unsafe fn write_region(ring: *const u8, region: *mut u8, length: usize) {
+    let mut staging = [0; STAGING];
+    for offset in (0..length).step_by(STAGING) {
+        let staging = &mut staging[..STAGING.min(length - offset)];
+        // SAFETY: the piece lies within `length`.
+        unsafe {
+            ptr::copy_nonoverlapping(ring.add(offset), staging.as_mut_ptr(), staging.len());
+            store_shared(region.add(offset), staging);
+        }
+    }
+}
+
+/// Serves a READ, with atomic loads.
+///
+/// # Safety
+/// As for [`write_region`].
+pub(super) unsafe fn read_region(region: *mut u8, ring: *mut u8, length: usize) {
+    let mut staging = [0; STAGING];
+    for offset in (0..length).step_by(STAGING) {
+        let staging = &mut staging[..STAGING.min(length - offset)];
+        // SAFETY: the piece lies within `length`.
+        unsafe {
+            load_shared(region.add(offset), staging);
+            ptr::copy_nonoverlapping(staging.as_ptr(), ring.add(offset), staging.len());
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Checking work requests and admitting them to their queues.
+
+use super::{
+    engine::{Engine, Phase},
+    memory::{Segments, gather, total_length},
+    wire::BROKEN_RECEIVE,
+};
+use crate::{
+    Access, Operation, QueuePairType, ReceiveRequest, RemoteAddress, Segment, SendRequest, Status,
+    error::invalid,
+    provider::{
+        Refusal, own,
+        shm::{
+            device::{Region, Window, check_same},
+            model::{MAX_MESSAGE, within},
+            record::{Header, Verb},
+            unsupported,
+        },
+    },
+};
+use std::{
+    io,
+    sync::atomic::Ordering::{Relaxed, Release},
+};
+
+pub(in crate::provider::shm) struct Receive {
+    pub(super) id: u64,
+    pub(super) segments: Segments,
+    pub(super) length: u32,
+}
+
+impl Receive {
+    #[inline]
+    pub(in crate::provider::shm) fn new(
+        request: &ReceiveRequest<'_>,
+        most: u32,
+    ) -> io::Result<Self> {
+        check_segments(request.segments, most)?;
+        Ok(Self {
+            id: request.id,
+            segments: copy_segments(request.segments),
+            length: total_length(request.segments).min(MAX_MESSAGE.into()) as u32,
+        })
+    }
+}
+
+/// A request in the send queue.
+pub(super) struct Work {
+    pub(super) id: u64,
+    pub(super) signaled: bool,
+    pub(super) header: Header,
+    /// A bind, in place of what the header says: the window, the region and the rights.
+    pub(super) bind: Option<(u32, u32, Access)>,
+    pub(super) segments: Segments,
+    pub(super) inline: bool,
+    /// Holds the inline data of a request that outlasts its post.
+    copy: Option<Vec<u8>>,
+    pub(super) ending: Ending,
+}
+
+/// What a request is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Unsent,
+    /// To be in the ring up to this position, while the peer is open.
+    Placed(u64),
+    /// To be carried out by the peer, up to this position.
+    Acknowledged(u64),
+    Response,
+    Done,
+    /// Its turn to fail.
+    Failed(Status),
+}
+
+#[inline]
+fn copy_segments(segments: &[Segment]) -> Segments {
+    match segments {
+        // Spares the usual request a call to memcpy.
+        [only] => Segments::from_buf_and_len([*only; 2], 1),
+        _ => Segments::from_slice(segments),
+    }
+}
+
+#[inline]
+fn check_segments(segments: &[Segment], most: u32) -> io::Result<()> {
+    if segments.len() > most as usize {
+        let count = segments.len().try_into().unwrap_or(u32::MAX);
+        return within("segment count", count, most);
+    }
+    // Some adapters read a length of 0 as 2 GiB.
+    if segments.iter().any(|segment| segment.length == 0) {
+        return Err(invalid("a segment is empty"));
+    }
+    Ok(())
+}
+
+fn queue_is_full() -> io::Error {
+    io::Error::from_raw_os_error(libc::ENOMEM)
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn post_send(&mut self, requests: &[SendRequest<'_>]) -> Result<(), Refusal> {
+        let cut = self.model.partial_post(requests.len());
+        let requests = &requests[..cut.unwrap_or(requests.len())];
+        let posted = Refusal::at_first(requests, |request| self.admit_send(request));
+        let accepted = (posted.as_ref().err()).map_or(requests.len(), |refusal| refusal.accepted);
+        self.model.count_post(&requests[..accepted]);
+        self.drive(false);
+        self.announce();
+        self.copy_inline_data(accepted);
+        match cut {
+            Some(_) => posted.and(Err(Refusal {
+                accepted,
+                cause: queue_is_full(),
+            })),
+            None => posted,
+        }
+    }
+
+    #[inline]
+    fn admit_send(&mut self, request: &SendRequest<'_>) -> io::Result<()> {
+        if !matches!(self.phase, Phase::Ready | Phase::Error) {
+            return Err(self.wrong_phase());
+        }
+        let work = self.describe(request)?;
+        if !self.send_slots.take(self.queue.polled()) {
+            (self.model).count(|counters| counters.send_queue_overflows += 1);
+            return Err(queue_is_full());
+        }
+        if self.phase == Phase::Error {
+            self.finish_send(work.id, true, Status::Flushed, 0);
+        } else if self.kind == QueuePairType::UnreliableDatagram {
+            self.send_datagram(request, work);
+        } else {
+            self.sends.push_back(work);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn describe(&self, request: &SendRequest<'_>) -> io::Result<Work> {
+        check_segments(request.segments, self.capacity.send_segments)?;
+        let length = u32::try_from(total_length(request.segments)).unwrap_or(u32::MAX);
+        let header = |verb, place: RemoteAddress, immediate, operands| Header {
+            key: place.key,
+            address: place.address,
+            immediate,
+            operands,
+            ..Header::new(verb, length)
+        };
+        let (nowhere, mut bind) = (RemoteAddress::default(), None);
+        let header = match request.operation {
+            Operation::Send { immediate } => header(Verb::Send, nowhere, immediate, [0; 2]),
+            Operation::SendTo {
+                address, immediate, ..
+            } => {
+                self.check_address(address)?;
+                header(Verb::Send, nowhere, immediate, [0; 2])
+            }
+            Operation::Write { target, immediate } => {
+                header(Verb::Write, target, immediate, [0; 2])
+            }
+            Operation::Read { source } => header(Verb::Read, source, None, [0; 2]),
+            Operation::CompareAndSwap {
+                target,
+                expected,
+                new,
+            } => header(Verb::CompareAndSwap, target, None, [expected, new]),
+            Operation::FetchAdd { target, addend } => {
+                header(Verb::FetchAdd, target, None, [addend, 0])
+            }
+            Operation::Bind {
+                window,
+                region,
+                access,
+            } => {
+                let (window, region) = (own::<Window>(window.ops())?, own::<Region>(region.ops())?);
+                check_same(&self.memory.keys, &window.keys)?;
+                check_same(&self.memory.keys, &region.keys)?;
+                bind = Some((window.key, region.key, access));
+                Header::new(Verb::Write, 0)
+            }
+        };
+        self.check_operation(request, &header)?;
+        Ok(Work {
+            id: request.id,
+            signaled: request.signaled,
+            header,
+            bind,
+            segments: copy_segments(request.segments),
+            inline: request.inline,
+            copy: None,
+            ending: Ending::Unsent,
+        })
+    }
+
+    #[inline]
+    fn check_operation(&self, request: &SendRequest<'_>, header: &Header) -> io::Result<()> {
+        let limits = &self.model.attributes;
+        let is_datagram = matches!(request.operation, Operation::SendTo { .. });
+        if is_datagram != (self.kind == QueuePairType::UnreliableDatagram)
+            || (header.verb.has_response() && !self.is_reliable())
+        {
+            let reason = format!("a {:?} queue pair lacks this operation", self.kind);
+            return Err(invalid(reason));
+        }
+        if header.immediate.is_some() && !limits.immediate_data {
+            return Err(unsupported("immediate data"));
+        }
+        if header.verb.is_atomic() {
+            if !limits.atomics {
+                return Err(unsupported("atomics"));
+            }
+            if !matches!(request.segments, [Segment { length: 8, .. }]) {
+                return Err(invalid("an atomic needs one segment of 8 bytes"));
+            }
+        }
+        if request.inline {
+            if header.verb.has_response() {
+                return Err(invalid("only sends and WRITEs can be inline"));
+            }
+            within("inline length", header.length, self.capacity.inline)?;
+        }
+        Ok(())
+    }
+
+    /// Detaches those of the last `posted` requests that are still unsent from the caller's memory.
+    #[inline]
+    fn copy_inline_data(&mut self, posted: usize) {
+        for work in self.sends.iter_mut().rev().take(posted) {
+            let length = work.header.length;
+            if work.inline && work.ending == Ending::Unsent && length > 0 {
+                let copy = work.copy.insert(vec![0; length as usize]);
+                // SAFETY: the segments are valid during the post, and the copy has their length.
+                unsafe { gather(&work.segments, 0..copy.len(), copy.as_mut_ptr()) };
+                let address = copy.as_ptr().expose_provenance() as u64;
+                work.segments = copy_segments(&[Segment {
+                    address,
+                    length,
+                    key: 0,
+                }]);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn post_receive(&mut self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal> {
+        let posted = Refusal::at_first(requests, |request| self.admit_receive(request));
+        if let Some(wire) = &mut self.wire {
+            wire.relieve();
+            wire.settle();
+        }
+        posted
+    }
+
+    #[inline]
+    fn admit_receive(&mut self, request: &ReceiveRequest<'_>) -> io::Result<()> {
+        if self.phase == Phase::Reset {
+            return Err(self.wrong_phase());
+        }
+        if self.pool.is_some() {
+            return Err(invalid("the queue pair uses a shared receive queue"));
+        }
+        let receive = Receive::new(request, self.capacity.recv_segments)?;
+        if !self.receive_slots.take(self.queue.polled()) {
+            return Err(queue_is_full());
+        }
+        // In the error state it never completes, as on several adapters.
+        if self.phase != Phase::Error {
+            self.receives.push_back(receive);
+            self.publish_receive(self.receives.len() - 1);
+        }
+        Ok(())
+    }
+
+    /// Lets the peer send against the receive at `index` of the queue.
+    #[inline]
+    pub(super) fn publish_receive(&mut self, index: usize) {
+        let (Some(path), Some(receive)) = (&mut self.path, self.receives.get(index)) else {
+            return;
+        };
+        let length = match self.memory.allow(&receive.segments, Access::LOCAL_WRITE) {
+            true => receive.length,
+            false => BROKEN_RECEIVE,
+        };
+        let slot = path.outlet.receive_length(path.receives_published);
+        // Lengths seldom change, and a store would take the line from the peer's cache.
+        if slot.load(Relaxed) != length {
+            slot.store(length, Relaxed);
+        }
+        path.receives_published += 1;
+        let published = &path.outlet.control().progress.receives;
+        published.store(path.receives_published, Release);
+    }
+}
