@@ -214,7 +214,8 @@ impl CmId {
         prepared.map_err(queue_pair.device().failed("initialise a queue pair"))
     }
 
-    /// Sends the request.
+    /// Sends the request. On Soft-iWARP this blocks while TCP connects, and a port without a
+    /// listener fails the call itself, with [`io::ErrorKind::ConnectionRefused`].
     pub fn connect(&self, queue_pair: &QueuePair, link: &LinkSettings, data: &[u8]) -> Result<()> {
         fits(data, Self::MAX_CONNECT_DATA)
             .and_then(|()| self.ops.connect(queue_pair.ops(), link, data))

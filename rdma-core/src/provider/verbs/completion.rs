@@ -3,7 +3,7 @@
 use super::{
     context::{Context, count, entry_point},
     handle::{Handle, id_as_pointer, set_nonblocking},
-    outcome::{at_most, got_event, returned},
+    outcome::{at_most, explain_lock_limit, got_event, returned},
     sys::*,
 };
 use crate::{
@@ -87,7 +87,7 @@ impl ChannelOps for Channel {
                 vector as c_int,
             );
             Ok(Box::new(CompletionQueue {
-                handle: Handle::new(queue, verbs.ibv_destroy_cq)?,
+                handle: Handle::new(queue, verbs.ibv_destroy_cq).map_err(explain_lock_limit)?,
                 capacity: count((*queue).cqe),
                 poll,
                 arm,

@@ -23,9 +23,7 @@ pub(super) struct Context {
     pub(super) attributes: DeviceAttributes,
     pub(super) max_read_segments: u32,
     pub(super) max_srq_segments: u32,
-    /// Soft-iWARP refuses a receive without segments, and gives such a READ the first segment of
-    /// whichever request last used its slot. Both work with one empty segment.
-    pub(super) needs_empty_segment: bool,
+    pub(super) soft_iwarp: bool,
 }
 
 impl Context {
@@ -59,7 +57,7 @@ impl Context {
                 segments => segments,
             },
             max_srq_segments: count(limits.max_srq_sge),
-            needs_empty_segment: is_soft_iwarp(&limits),
+            soft_iwarp: is_soft_iwarp(&limits),
             attributes,
         };
         set_nonblocking(context.as_fd())?;

@@ -2,6 +2,7 @@
 
 use crate::error::invalid;
 use libc::c_int;
+use nix::sys::resource::{Resource, getrlimit};
 use std::{fmt::Display, io, ptr::NonNull};
 
 /// For calls that give a null pointer and set `errno`.
@@ -26,6 +27,20 @@ pub(super) fn got_event(code: c_int) -> io::Result<bool> {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(false),
         Err(cause) => Err(cause),
+    }
+}
+
+/// Adapters pin the memory of their queues, which counts against the limit as regions do.
+pub(super) fn explain_lock_limit(cause: io::Error) -> io::Error {
+    match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        (Some(libc::ENOMEM), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
+            let advice = "queues count against RLIMIT_MEMLOCK (`ulimit -l`)";
+            io::Error::new(
+                cause.kind(),
+                format!("{cause}; {advice}, which is {limit} bytes"),
+            )
+        }
+        _ => cause,
     }
 }
 

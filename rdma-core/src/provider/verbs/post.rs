@@ -18,6 +18,8 @@ use std::{io, mem::MaybeUninit, ptr::null_mut};
 /// Requests for one doorbell. A longer chain takes several.
 const BATCH: usize = 32;
 
+/// Soft-iWARP refuses a receive without segments, and gives such a READ the first segment of
+/// whichever request last used its slot. Both work with this.
 static ONE_EMPTY_SEGMENT: [Segment; 1] = [Segment {
     address: 0,
     length: 0,
@@ -111,7 +113,7 @@ pub(super) fn receive_request(
     request: &ReceiveRequest<'_>,
 ) -> io::Result<ibv_recv_wr> {
     let (mut segments, bytes) = measure(request.segments, max_segments)?;
-    if bytes == 0 && context.needs_empty_segment {
+    if bytes == 0 && context.soft_iwarp {
         segments = &ONE_EMPTY_SEGMENT;
     }
     Ok(ibv_recv_wr {
@@ -185,7 +187,7 @@ pub(super) fn send_request(
                 let reason = format!("the device's limit on the segments of a READ is {limit}");
                 return Err(unsupported(reason));
             }
-            if bytes == 0 && context.needs_empty_segment {
+            if bytes == 0 && context.soft_iwarp {
                 segments = &ONE_EMPTY_SEGMENT;
             }
             work.opcode = IBV_WR_RDMA_READ;

@@ -5,7 +5,7 @@ use super::{
     context::{Context, entry_point},
     domain::{Domain, Window, revoke},
     handle::Handle,
-    outcome::{at_most, unsupported},
+    outcome::{at_most, explain_lock_limit, unsupported},
     post::{PostFn, post_chain, receive_request, send_request},
     shared_queue::SharedQueue,
     sys::*,
@@ -47,7 +47,8 @@ impl QueuePair {
         // SAFETY: the domain and the queues are alive, and the new queue pair is ours.
         let (handle, number) = unsafe {
             let queue_pair = verbs.ibv_create_qp(domain.handle.get(), &mut init);
-            let handle = Handle::new(queue_pair, verbs.ibv_destroy_qp)?;
+            let handle =
+                Handle::new(queue_pair, verbs.ibv_destroy_qp).map_err(explain_lock_limit)?;
             (handle, (*queue_pair).qp_num)
         };
         Ok(Self {
@@ -159,7 +160,11 @@ impl QueuePairOps for QueuePair {
     }
 
     fn set_error(&self) -> io::Result<()> {
-        transition::Step::to(IBV_QPS_ERR, 0).apply(self)
+        match self.progress.port() {
+            Some(_) => transition::Step::to(IBV_QPS_ERR, 0).apply(self),
+            // No step leads there from the reset state, in which nothing can be outstanding.
+            None => Ok(()),
+        }
     }
 
     unsafe fn post_send(&self, requests: &[SendRequest<'_>]) -> Result<(), Refusal> {

@@ -4,7 +4,7 @@ use super::{
     context::{Context, entry_point},
     domain::Domain,
     handle::{Handle, id_as_pointer},
-    outcome::{at_most, returned, unsupported},
+    outcome::{at_most, explain_lock_limit, returned, unsupported},
     post::{PostFn, post_chain, receive_request},
     sys::*,
 };
@@ -48,7 +48,7 @@ impl SharedQueue {
         // SAFETY: the domain is alive, and the new queue is ours.
         let handle = unsafe {
             let queue = verbs.ibv_create_srq(domain.handle.get(), &mut init);
-            Handle::new(queue, verbs.ibv_destroy_srq)
+            Handle::new(queue, verbs.ibv_destroy_srq).map_err(explain_lock_limit)
         }?;
         Ok(Self {
             handle,

@@ -194,6 +194,10 @@ pub(super) fn query(queue_pair: &QueuePair) -> io::Result<(Route, LinkSettings)>
     let (verbs, handle) = (context.verbs(), queue_pair.handle.get());
     // SAFETY: the queue pair is alive.
     returned(unsafe { verbs.ibv_query_qp(handle, &mut found, MASK as c_int, &mut init) })?;
+    if context.soft_iwarp {
+        // It reports each depth in the other's place.
+        std::mem::swap(&mut found.max_rd_atomic, &mut found.max_dest_rd_atomic);
+    }
     let vector = found.ah_attr;
     let route = Route {
         port,
