@@ -64,7 +64,19 @@ fn a_segment_outside_its_region_fails_locally() {
     beyond.length += 1;
     server.receive(1, &[server.segment(0, 64)]);
     client.post(2, SEND, &[beyond]);
-    client.fails(2, Status::LocalProtection);
+    let completion = client.host.completion();
+    // Soft-RoCE flushes the request at fault, and Soft-iWARP calls it an operation error.
+    let refusals = [
+        Status::LocalProtection,
+        Status::Flushed,
+        Status::LocalOperation,
+    ];
+    assert!(
+        completion.id == 2 && refusals.contains(&completion.status),
+        "{completion:?}"
+    );
+    let received = server.host.try_completion();
+    assert!(received.is_none_or(|received| received.status != Status::Success));
 }
 
 #[test]

@@ -109,13 +109,26 @@ fn read_depths_are_reported_from_the_receivers_side() {
     assert_eq!((offer.initiator_depth, offer.responder_resources), (4, 8));
     let server = acceptor.prepare(request);
     acceptor.accept(&server).unwrap();
-    connector.link.initiator_depth = 2;
-    let offer = connector.establish(&client);
-    assert_eq!((offer.initiator_depth, offer.responder_resources), (2, 4));
-    for (end, depths) in [(&client, (2, 4)), (&server, (4, 2))] {
+    let depths = |end: &End| {
         let (_, link) = end.queue_pair.query().unwrap();
-        assert_eq!((link.initiator_depth, link.responder_resources), depths);
-    }
+        (link.initiator_depth, link.responder_resources)
+    };
+    // An iWARP acceptor may serve as many as were asked for.
+    let served = depths(&server).1;
+    assert!(
+        served == 2 || (served == 8 && is_iwarp(&server.host.device)),
+        "{served}"
+    );
+    connector.link.initiator_depth = served;
+    let offer = connector.establish(&client);
+    assert_eq!(
+        (offer.initiator_depth, offer.responder_resources),
+        (served, 4)
+    );
+    assert_eq!(
+        [depths(&client), depths(&server)],
+        [(served, 4), (4, served)]
+    );
 }
 
 #[test]

@@ -70,6 +70,18 @@ fn abandoning_a_handshake_at_any_step_in_any_order_leaks_nothing() {
 }
 
 #[test]
+fn a_queue_pair_can_be_stopped_in_any_state() {
+    let end = Host::new().end(RC, Capacity::new(1, 1));
+    end.queue_pair.set_error().unwrap();
+    let end = Host::new().end(RC, Capacity::new(1, 1));
+    end.queue_pair.initialize(1, 0).unwrap();
+    end.receive(1, &[end.segment(0, 8)]);
+    end.queue_pair.set_error().unwrap();
+    end.fails(1, Status::Flushed);
+    end.queue_pair.set_error().unwrap();
+}
+
+#[test]
 fn a_connection_outlives_its_listener_and_the_handles_of_its_parents() {
     let (client, server) = pair();
     let End {

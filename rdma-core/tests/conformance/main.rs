@@ -4,6 +4,7 @@
 //! it lacks something, the tests expect an `Unsupported` error. `.ci/test-vm` runs the suite on
 //! Soft-RoCE and Soft-iWARP.
 
+mod allocations;
 mod completions;
 mod connections;
 mod devices;

@@ -9,13 +9,12 @@ fn a_full_receive_queue_reports_its_own_code_and_not_a_stale_errno() {
     end.queue_pair.initialize(1, 0).unwrap();
     let depth = end.queue_pair.capacity().recv_depth as usize;
     let segments = &[end.segment(0, 8)];
-    let chain = vec![ReceiveRequest { id: 1, segments }; depth + 3];
+    let chain = vec![ReceiveRequest { id: 1, segments }; depth * 2];
     Errno::EAGAIN.set();
     let refusal = end.receive_all(&chain).unwrap_err();
-    assert_eq!(
-        (refusal.accepted, refusal.error.kind()),
-        (depth, ErrorKind::OutOfMemory)
-    );
+    assert_eq!(refusal.error.kind(), ErrorKind::OutOfMemory, "{refusal}");
+    // Soft-iWARP has more room than it admits to.
+    assert!(refusal.accepted >= depth, "{} of {depth}", refusal.accepted);
     assert_refused(end.receive_all(&chain), ErrorKind::OutOfMemory);
 }
 
