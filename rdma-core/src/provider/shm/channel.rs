@@ -12,6 +12,7 @@ use super::{
 use crate::provider::{ChannelOps, CompletionQueueOps};
 use nix::{
     errno::Errno,
+    fcntl::{FcntlArg, OFlag, fcntl},
     sys::{
         epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
         eventfd::EventFd,
@@ -60,6 +61,7 @@ impl Channel {
     pub(super) fn new(context: &Arc<Context>) -> io::Result<Self> {
         let _alive = context.model().admit(Object::Channel)?;
         let (epoll, local) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, event_fd()?);
+        fcntl(&epoll.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         epoll.add(&local, EpollEvent::new(EDGES, LOCAL))?;
         let hub = Arc::new(Hub {
             epoll,

@@ -156,6 +156,13 @@ impl Queue {
         self.polled.load(Acquire)
     }
 
+    /// About how many more entries fit.
+    #[inline]
+    pub(super) fn room(&self) -> usize {
+        let waiting = self.pushed.load(Relaxed).saturating_sub(self.polled());
+        u64::from(self.capacity).saturating_sub(waiting) as usize
+    }
+
     /// How often the program has looked at the rings.
     pub(super) fn scans(&self) -> u64 {
         self.scans.load(Relaxed)
@@ -186,8 +193,8 @@ impl CompletionQueueOps for CompletionQueue {
     fn poll(&self, completions: &mut [Completion]) -> io::Result<usize> {
         let queue = &*self.queue;
         queue.context.model().count(|counters| counters.polls += 1);
-        let waiting = queue.pushed.load(Relaxed).saturating_sub(queue.polled());
-        if waiting < completions.len() as u64 || waiting == u64::from(queue.capacity) {
+        let room = queue.room();
+        if queue.capacity as usize - room < completions.len() || room == 0 {
             queue.gather();
         }
         let mut entries = queue.entries.lock();

@@ -61,15 +61,20 @@ impl Doorbell {
         }
     }
 
-    /// Draws attention to `slot`, and says whether the caller must wake the sleeper. A full fence
-    /// must separate this from the stores that it announces.
+    /// Makes the next poll look at `slot`. A full fence must separate this from the stores that it
+    /// announces.
     #[inline]
-    pub(super) fn ring(&self, parking: &Parking, slot: usize) -> bool {
+    pub(super) fn mark(&self, parking: &Parking, slot: usize) {
         if parking.watched.load(Relaxed) == 0 {
             self.marks[slot / 64].fetch_or(1 << (slot % 64), Release);
             self.summary.fetch_or(1 << (slot / 64), Release);
             fence(SeqCst);
         }
+    }
+
+    /// Says whether the caller, who has just marked a slot, must wake the sleeper.
+    #[inline]
+    pub(super) fn claim_wake_up(&self) -> bool {
         self.armed.load(Relaxed) != 0 && self.armed.swap(0, Relaxed) != 0
     }
 
@@ -125,7 +130,7 @@ impl std::ops::Deref for Page {
 
 /// The sender's side of a doorbell.
 pub(super) struct Button {
-    page: Page,
+    pub(super) page: Page,
     /// Not an eventfd: the peer shares the open file, and could make writes to one block.
     socket: OwnedFd,
 }
@@ -138,10 +143,10 @@ impl Button {
         Ok(Self { page, socket })
     }
 
-    /// See [`Doorbell::ring`].
+    /// Wakes the peer if it sleeps.
     #[inline]
-    pub(super) fn press(&self, parking: &Parking, slot: usize) {
-        if self.page.ring(parking, slot) {
+    pub(super) fn press(&self) {
+        if self.page.claim_wake_up() {
             // A full socket holds a wake-up already, and a closed one has nobody to wake.
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
             let _ = socket::send(self.socket.as_raw_fd(), &[0], flags);

@@ -70,3 +70,32 @@ impl Mapping {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refused(descriptor: OwnedFd, size: usize) -> bool {
+        let adopted = Mapping::adopt(descriptor, size, false);
+        adopted.is_err_and(|error| error.kind() == io::ErrorKind::InvalidData)
+    }
+
+    #[test]
+    fn only_sealed_memory_of_the_right_size_is_mapped() {
+        let sealed = || Mapping::create(8192).unwrap().1;
+        assert!(Mapping::adopt(sealed(), 8192, true).is_ok());
+        assert!(refused(sealed(), 16384));
+
+        let unsealed = File::from(memfd_create(c"test", MFdFlags::MFD_CLOEXEC).unwrap());
+        unsealed.set_len(8192).unwrap();
+        assert!(refused(unsealed.into(), 8192));
+        assert!(refused(io::pipe().unwrap().0.into(), 0));
+    }
+
+    #[test]
+    fn a_peer_cannot_shrink_it() {
+        let (_mapping, descriptor) = Mapping::create(8192).unwrap();
+        let error = File::from(descriptor).set_len(0).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+    }
+}

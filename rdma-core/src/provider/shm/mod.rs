@@ -15,6 +15,8 @@ mod doorbell;
 mod faults;
 mod keys;
 mod link;
+#[cfg(all(test, rdma_loom))]
+mod loom_models;
 mod mailbox;
 mod mapping;
 mod message;

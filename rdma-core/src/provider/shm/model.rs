@@ -98,7 +98,8 @@ impl Model {
             vec![GidEntry {
                 index: 0,
                 gid: gid_of(node),
-                gid_type: GidType::RoceV2,
+                // It is not an IP address, as a RoCE one would be.
+                gid_type: GidType::InfiniBand,
                 interface: 0,
             }]
         })

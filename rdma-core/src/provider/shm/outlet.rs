@@ -133,6 +133,13 @@ impl Outlet {
         self.mapping.start().wrapping_add(start + offset)
     }
 
+    #[cfg(feature = "__testing")]
+    pub(super) fn overwrite(&self, offset: u16, bytes: &[u8]) {
+        let bytes = &bytes[..bytes.len().min(RING)];
+        // SAFETY: the mapping has two rings' worth of bytes, and any value of them is valid.
+        unsafe { crate::memory::store_shared(self.mapping.start().add(offset.into()), bytes) };
+    }
+
     /// Gives back the pages of an empty ring.
     pub(super) fn release(&self, lane: Lane) {
         self.mapping.release(self.extent(lane));

@@ -12,7 +12,10 @@
 //! # Ok::<(), rdma_core::Error>(())
 //! ```
 
+mod fuzz;
+
 pub use super::faults::{Counters, Object};
+pub use fuzz::{fuzz_control_message, fuzz_rings};
 
 use super::{
     Shm,
@@ -265,6 +268,13 @@ impl TestDevice {
     pub fn corrupt_ring(&self, queue_pair: u32, garbage: &[u8]) {
         let published = self.pair(queue_pair).publish_raw(garbage);
         assert!(published, "the queue pair has no ring, or no room in it");
+    }
+
+    /// Overwrites the memory that this connected queue pair shares with its peer, from `offset`,
+    /// and has the peer look. The cursors and flags are in the first 384 bytes.
+    pub fn corrupt_cursors(&self, queue_pair: u32, offset: u16, garbage: &[u8]) {
+        let written = self.pair(queue_pair).overwrite(offset, garbage);
+        assert!(written, "the queue pair has no ring");
     }
 
     fn pairs(&self) -> Vec<Arc<Pair>> {

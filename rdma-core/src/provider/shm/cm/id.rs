@@ -2,7 +2,7 @@
 
 use super::{Event, handshake::Attempt, host, listener::Listening};
 use crate::{
-    CmEventKind, LinkSettings, Mtu, PortState, Route,
+    CmEventKind, GidEntry, GidType, LinkSettings, Mtu, PortState, Route,
     error::invalid,
     provider::{
         CmIdOps, QueuePairOps, own,
@@ -150,6 +150,15 @@ impl Id {
     ) -> io::Result<()> {
         let lid = self.node.model.port.lock().lid;
         let mut route = Route::new(1, lid, Some(gid_of(identity.node)));
+        let gids = self.node.model.gids(self.node.id);
+        let is_source = |entry: &&GidEntry| {
+            let has_address = state
+                .local
+                .is_some_and(|local| local.ip() == entry.gid.to_ip());
+            has_address && entry.gid_type == GidType::RoceV2
+        };
+        let source = gids.iter().find(is_source).or(gids.first());
+        route.gid_index = source.map_or(0, |entry| entry.index as u8);
         route.service_level = settings.service_level.unwrap_or(0);
         route.traffic_class = settings.traffic_class.unwrap_or(0);
         let target = Target {

@@ -54,8 +54,7 @@ impl Engine {
         };
         let address = own::<Address>(address.ops()).map_err(|_| Status::LocalOperation)?;
         let mut buffer = [0; 4096];
-        let mtu = self.model.port.lock().active_mtu.bytes() as usize;
-        let payload = buffer[..mtu].get_mut(..length).ok_or(Status::LocalLength)?;
+        let payload = buffer.get_mut(..length).ok_or(Status::LocalLength)?;
         if !request.inline && !self.memory.allow(request.segments, Access::empty()) {
             return Err(Status::LocalProtection);
         }

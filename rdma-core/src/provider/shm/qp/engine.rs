@@ -75,7 +75,8 @@ impl LocalKeys {
     #[inline]
     pub(super) fn allow(&mut self, segments: &[Segment], access: Access) -> bool {
         segments.iter().all(|segment| {
-            (access.is_empty() && Some(segment.key) == self.source_key)
+            segment.length == 0
+                || (access.is_empty() && Some(segment.key) == self.source_key)
                 || self.keys.allows(&mut self.cache, segment, access)
         })
     }
@@ -227,6 +228,9 @@ impl Engine {
                 Need::Action
             } else if self.sends.is_empty() {
                 Need::Nothing
+            } else if self.sends.len() > self.queue.room() {
+                // An adapter would overrun the queue without waiting for a poll.
+                Need::Action
             } else {
                 Need::Notice
             };

@@ -149,6 +149,20 @@ impl Pair {
         let wire = engine.wire.as_mut();
         wire.is_some_and(|wire| wire.publish_raw(bytes))
     }
+
+    #[cfg(feature = "__testing")]
+    pub(super) fn overwrite(&self, offset: u16, bytes: &[u8]) -> bool {
+        let mut engine = self.engine.lock();
+        let Some(wire) = &mut engine.wire else {
+            return false;
+        };
+        // Settling publishes the true cursors, so that is over before they are spoilt.
+        wire.publish();
+        wire.own.overwrite(offset, bytes);
+        wire.owe(Need::Action);
+        wire.settle();
+        true
+    }
 }
 
 impl QueuePairOps for QueuePair {

@@ -88,7 +88,7 @@ fn check_segments(segments: &[Segment], most: u32) -> io::Result<()> {
         return within("segment count", count, most);
     }
     // Some adapters read a length of 0 as 2 GiB.
-    if segments.iter().any(|segment| segment.length == 0) {
+    if segments.iter().any(|segment| segment.length == 0) && total_length(segments) > 0 {
         return Err(invalid("a segment is empty"));
     }
     Ok(())
@@ -215,6 +215,18 @@ impl Engine {
             if !matches!(request.segments, [Segment { length: 8, .. }]) {
                 return Err(invalid("an atomic needs one segment of 8 bytes"));
             }
+        }
+        if header.verb.is_atomic() && !header.address.is_multiple_of(8) {
+            return Err(invalid(
+                "an atomic needs an address that is a multiple of 8",
+            ));
+        }
+        if header.verb.has_response() && self.settings.initiator_depth == 0 {
+            return Err(invalid("the initiator depth is 0"));
+        }
+        if is_datagram {
+            let mtu = self.model.port.lock().active_mtu;
+            within("datagram length", header.length, mtu.bytes())?;
         }
         if request.inline {
             if header.verb.has_response() {

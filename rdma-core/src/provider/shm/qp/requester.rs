@@ -236,9 +236,6 @@ impl Engine {
         }
 
         if header.verb.has_response() {
-            if self.settings.initiator_depth == 0 {
-                return fail(Status::LocalOperation);
-            }
             // A probe asks only whether the peer is there, which is known without troubling it.
             if header.length == 0 && header.key == 0 && !iwarp {
                 return Clearance::End(Ending::Done);

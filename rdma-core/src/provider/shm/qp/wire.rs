@@ -251,6 +251,11 @@ impl Wire {
                 _ => Need::Action,
             });
         }
+        if owed == Need::Nothing {
+            return;
+        }
+        let slot = self.peer.attach.slot.into();
+        self.peer.button.page.mark(&peer.parking, slot);
         if owed == Need::Action {
             self.pleas += 1;
             let pleas = &self.own.control().progress.pleas;
@@ -265,10 +270,7 @@ impl Wire {
                 return;
             }
         }
-        if owed != Need::Nothing {
-            let slot = self.peer.attach.slot.into();
-            self.peer.button.press(&peer.parking, slot);
-        }
+        self.peer.button.press();
     }
 
     /// Publishes what this end needs. If that is more than before, the peer may have just missed
