@@ -156,9 +156,11 @@ fn an_overrun_is_reported_to_the_context_that_owns_the_queue() {
     let overflow = host.queue.capacity() + 2;
     let mut connector = Plan::on(host);
     connector.capacity.send_depth = overflow;
-    let (client, server) = connector.connect(&Plan::new());
-    let segments = [client.segment(0, 8)];
-    let request = SendRequest::new(1, write(server.remote(0)), &segments);
+    let mut acceptor = Plan::new();
+    acceptor.capacity.recv_depth = overflow;
+    let (client, server) = connector.connect(&acceptor);
+    (0..overflow).for_each(|id| server.receive(id.into(), &[]));
+    let request = SendRequest::new(1, SEND, &[]);
     // The queue pair may fail, and refuse the rest, as soon as the queue overruns.
     let _ = client.post_all(&vec![request; overflow as usize]);
     let overrun = DeviceEvent::CompletionQueueError(client.host.queue.id());

@@ -29,11 +29,13 @@ fn every_address_of_the_device_connects_and_both_ends_agree_on_who_they_are() {
             assert_eq!(id.device(), Some((device.name().to_owned(), 1)));
         }
         let (route, _) = client.queue_pair.query().unwrap();
-        let mut gids = device.gids(1).unwrap().into_iter();
+        // Where GIDs are IP addresses, the route must use the routable one of the source address.
+        let gids = device.gids(1).unwrap();
         let source = gids
+            .iter()
             .find(|entry| entry.index == route.gid_index.into())
             .unwrap();
-        if source.gid_type != GidType::InfiniBand {
+        if gids.iter().any(|entry| entry.gid.to_ip() == address.ip()) {
             assert_eq!(
                 (source.gid_type, source.gid.to_ip()),
                 (GidType::RoceV2, address.ip())
