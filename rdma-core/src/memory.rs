@@ -195,8 +195,8 @@ impl Storage {
     fn into_vec(self) -> Vec<u8> {
         match self {
             Self::Heap(bytes) => bytes,
-            // SAFETY: the mapping is initialised, and no longer registered, so it is ours alone.
             Self::Pages(pages) => {
+                // SAFETY: the mapping is initialised, and ours alone now that it is deregistered.
                 unsafe { std::slice::from_raw_parts(pages.as_ptr(), pages.len()) }.to_vec()
             }
         }
