@@ -6,12 +6,24 @@ use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::{
         memfd::{MFdFlags, memfd_create},
+        stat::fstat,
         statfs::{TMPFS_MAGIC, fstatfs},
     },
 };
-use std::{fs::File, io, ops::Range, os::fd::OwnedFd};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::fd::{AsFd, OwnedFd},
+};
 
-pub(super) struct Mapping(MmapRaw);
+pub(super) struct Mapping {
+    pages: MmapRaw,
+    file: FileId,
+}
+
+/// The device and the inode.
+type FileId = (libc::dev_t, libc::ino_t);
 
 impl Mapping {
     /// Zeroed memory, and the descriptor through which a peer maps it.
@@ -21,37 +33,42 @@ impl Mapping {
         file.set_len(size as u64)?;
         let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?);
+        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?, &file)?;
         Ok((mapping, file.into()))
     }
 
     /// Maps a peer's memory.
     pub(super) fn adopt(descriptor: OwnedFd, size: usize, writable: bool) -> io::Result<Self> {
         let file = File::from(descriptor);
-        // The seals come first: only memory files have them, and other files could block.
-        let seals = fcntl(&file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
-        if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+        if !is_sealed(&file)
             || fstatfs(&file)?.filesystem_type() != TMPFS_MAGIC
             || file.metadata()?.len() != size as u64
         {
             return Err(Violation("memory that is not sealed, or has the wrong size").into());
         }
         let mut options = MmapOptions::new();
-        Ok(Self::new(match writable {
+        let pages = match writable {
             true => options.len(size).map_raw(&file)?,
             false => options.len(size).map_raw_read_only(&file)?,
-        }))
+        };
+        Self::new(pages, &file)
     }
 
-    fn new(pages: MmapRaw) -> Self {
+    fn new(pages: MmapRaw, file: &File) -> io::Result<Self> {
         // A huge page would make an idle ring resident. Kernels without them refuse the advice.
         let _ = pages.advise(Advice::NoHugePage);
-        Self(pages)
+        let file = identify(file)?;
+        Ok(Self { pages, file })
+    }
+
+    /// Whether `descriptor` is of this very memory.
+    pub(super) fn maps(&self, descriptor: &OwnedFd) -> bool {
+        is_sealed(descriptor) && identify(descriptor) == Ok(self.file)
     }
 
     #[inline]
     pub(super) fn start(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.pages.as_mut_ptr()
     }
 
     /// Gives back the whole pages within `range`, which then read as zeros.
@@ -59,16 +76,26 @@ impl Mapping {
         let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
         let Ok(Some(page)) = page else { return };
         let start = range.start.next_multiple_of(page as usize);
-        let end = range.end.min(self.0.len()) / page as usize * page as usize;
+        let end = range.end.min(self.pages.len()) / page as usize * page as usize;
         if start < end {
             // SAFETY: the range is in the mapping, whose bytes a peer may change at any time, so
             // nothing relies on them. Failure only leaves the pages resident.
             let _ = unsafe {
-                self.0
+                self.pages
                     .unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
             };
         }
     }
+}
+
+/// Asked first of a peer's descriptor: only memory files have seals, and other files could block.
+fn is_sealed(file: impl AsFd) -> bool {
+    let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+    seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+}
+
+fn identify(file: impl AsFd) -> nix::Result<FileId> {
+    fstat(file).map(|status| (status.st_dev, status.st_ino))
 }
 
 #[cfg(test)]
@@ -90,6 +117,12 @@ mod tests {
         unsealed.set_len(8192).unwrap();
         assert!(refused(unsealed.into(), 8192));
         assert!(refused(io::pipe().unwrap().0.into(), 0));
+    }
+
+    #[test]
+    fn memory_is_recognised_only_by_its_own_descriptor() {
+        let [(mapping, own), (_, other)] = [(); 2].map(|()| Mapping::create(8192).unwrap());
+        assert!(mapping.maps(&own) && !mapping.maps(&other));
     }
 
     #[test]

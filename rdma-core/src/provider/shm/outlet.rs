@@ -87,6 +87,10 @@ impl Outlet {
         }
     }
 
+    pub(super) fn maps(&self, descriptor: &OwnedFd) -> bool {
+        self.mapping.maps(descriptor)
+    }
+
     #[inline]
     pub(super) fn control(&self) -> &Control {
         // SAFETY: the mapping is large enough and page-aligned, and `Control` holds only atomics.

@@ -280,7 +280,13 @@ fn map_remote(link: &Link, attach: Attach, passed: Received) -> io::Result<Remot
     if usize::from(attach.slot) >= SLOTS {
         return Err(Violation("an impossible doorbell slot").into());
     }
-    let outlet = Outlet::adopt(memory, attach.receive_depth.unwrap_or(0))?;
+    // Within one process both ends share a mapping, since a process may have only so many.
+    let neighbour = link.node.queue_pair(attach.from.queue_pair);
+    let known = neighbour.and_then(|pair| pair.engine.lock().outlet().cloned());
+    let outlet = match known.filter(|outlet| outlet.maps(&memory)) {
+        Some(outlet) => outlet,
+        None => Arc::new(Outlet::adopt(memory, attach.receive_depth.unwrap_or(0))?),
+    };
     let buttons = &mut link.users.lock().buttons;
     let button = match buttons.get(&attach.doorbell).and_then(Weak::upgrade) {
         Some(button) => button,

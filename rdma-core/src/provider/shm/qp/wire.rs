@@ -69,7 +69,7 @@ pub(in crate::provider::shm) enum Need {
 /// A peer's half of a connection, mapped.
 pub(super) struct Remote {
     pub(super) attach: Attach,
-    pub(super) outlet: Outlet,
+    pub(super) outlet: Arc<Outlet>,
     pub(super) button: Arc<Button>,
 }
 
