@@ -6,6 +6,7 @@ use super::{
     handle::set_nonblocking,
     library::Library,
     outcome::{created, got_event, returned},
+    resolution::Resolution,
     sys::*,
 };
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
 use libc::c_int;
 use parking_lot::Mutex;
 use std::{
+    collections::HashMap,
     io,
     os::fd::{AsFd, BorrowedFd},
     ptr::{NonNull, null_mut},
@@ -25,13 +27,16 @@ use std::{
 const INVALID_SERVICE_ID: c_int = 8;
 const CONSUMER_REJECT: c_int = 28;
 
+/// Reading an event rewrites the addresses, the path and the device of its id, with no lock in
+/// librdmacm. This one is held for that, and for no call that waits on the network. It also guards
+/// the resolutions under way, by the address of their id.
+pub(super) type IdLock = Arc<Mutex<HashMap<usize, Resolution>>>;
+
 #[derive(Debug)]
 pub(super) struct CmChannel {
     pointer: NonNull<rdma_event_channel>,
     library: &'static Library,
-    /// Reading an event rewrites the addresses, the path and the device of its id, with no lock
-    /// in librdmacm. This one is held for that, and for no call that waits on the network.
-    id_fields: Arc<Mutex<()>>,
+    id_fields: IdLock,
 }
 
 // SAFETY: the channel is only a descriptor.
@@ -57,6 +62,28 @@ impl CmChannel {
         };
         set_nonblocking(channel.as_fd())?;
         Ok(channel)
+    }
+
+    /// Follows an attempt that timed out with the next, while there is time.
+    ///
+    /// # Safety
+    /// As for [`translate`](Self::translate).
+    unsafe fn resolves_again(
+        &self,
+        event: &rdma_cm_event,
+        resolving: &mut HashMap<usize, Resolution>,
+    ) -> bool {
+        let timed_out = event.event == RDMA_CM_EVENT_ADDR_ERROR && event.status == -libc::ETIMEDOUT;
+        let again = resolving.get(&event.id.addr()).is_some_and(|resolution| {
+            timed_out
+                && resolution.has_time_left()
+                // SAFETY: the event keeps its id alive, and `resolving` comes from the lock.
+                && unsafe { resolution.attempt(self.library, event.id) }.is_ok()
+        });
+        if !again {
+            resolving.remove(&event.id.addr());
+        }
+        again
     }
 
     /// # Safety
@@ -157,7 +184,7 @@ impl CmChannelOps for CmChannel {
 
     fn next_event(&self) -> io::Result<Option<ProviderEvent>> {
         let cm = &self.library.cm;
-        let _fields = self.id_fields.lock();
+        let mut resolving = self.id_fields.lock();
         loop {
             let mut event = null_mut();
             // SAFETY: the channel is alive.
@@ -166,7 +193,10 @@ impl CmChannelOps for CmChannel {
             }
             // SAFETY: the event is fresh, and is acknowledged once, after its last use.
             let translated = unsafe {
-                let translated = self.translate(&*event);
+                let translated = match self.resolves_again(&*event, &mut resolving) {
+                    true => None,
+                    false => self.translate(&*event),
+                };
                 cm.rdma_ack_cm_event(event);
                 translated
             };

@@ -5,12 +5,13 @@
 
 use super::{
     addresses::{may_reach, socket_address},
-    cm_channel::no_device,
+    cm_channel::{IdLock, no_device},
     context::{mtu_from_code, query_port},
     handle::{Handle, id_as_pointer},
     library::{Library, name_of},
     outcome::{at_most, returned},
     queue_pair::QueuePair,
+    resolution::{Resolution, milliseconds},
     sys::*,
     transition::{Step, check_link, check_mtu},
 };
@@ -21,8 +22,7 @@ use crate::{
 };
 use libc::{c_int, c_void};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
-use parking_lot::Mutex;
-use std::{io, net::SocketAddr, ptr::null, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 /// Where an id came from. With its number, this is the tag that comes back in its events.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,8 +51,7 @@ impl Role {
 pub(super) struct CmId {
     handle: Handle<rdma_cm_id>,
     library: &'static Library,
-    /// The channel's lock on the fields of its ids.
-    fields: Arc<Mutex<()>>,
+    fields: IdLock,
 }
 
 impl CmId {
@@ -61,7 +60,7 @@ impl CmId {
     pub(super) unsafe fn new(
         library: &'static Library,
         id: *mut rdma_cm_id,
-        fields: Arc<Mutex<()>>,
+        fields: IdLock,
     ) -> io::Result<Self> {
         // SAFETY: the caller's promise.
         let handle = unsafe { Handle::new(id, library.cm.rdma_destroy_id) }?;
@@ -179,20 +178,12 @@ impl CmIdOps for CmId {
         if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
             return Err(invalid("the source address is of another family"));
         }
-        let (cm, id) = (&self.library.cm, self.handle.get());
-        let (source, destination) = (
-            source.map(SockaddrStorage::from),
-            SockaddrStorage::from(destination),
-        );
-        let from = source
-            .as_ref()
-            .map_or(null(), SockaddrLike::as_ptr)
-            .cast_mut();
-        let to = destination.as_ptr().cast_mut();
-        let _fields = self.fields.lock();
-        // SAFETY: the id is alive, and the addresses are only read.
-        returned(unsafe { cm.rdma_resolve_addr(id, from, to, milliseconds(timeout)) })
-            .map_err(no_device)
+        let resolution = Resolution::new(source, destination, timeout);
+        let mut resolving = self.fields.lock();
+        // SAFETY: the id is alive, and the lock is held.
+        unsafe { resolution.attempt(self.library, self.handle.get()) }?;
+        resolving.insert(self.handle.get().addr(), resolution);
+        Ok(())
     }
 
     fn resolve_route(&self, link: &LinkSettings, timeout: Duration) -> io::Result<()> {
@@ -308,6 +299,12 @@ impl CmIdOps for CmId {
     }
 }
 
+impl Drop for CmId {
+    fn drop(&mut self) {
+        self.fields.lock().remove(&self.handle.get().addr());
+    }
+}
+
 fn parameters(queue_pair: &QueuePair, link: &LinkSettings, data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: data.as_ptr().cast(),
@@ -342,9 +339,4 @@ fn address(storage: &[u64; 16]) -> Option<SocketAddr> {
     // SAFETY: these are the initialised bytes of a `sockaddr_storage`.
     let address = unsafe { SockaddrStorage::from_raw(storage.as_ptr().cast(), None) }?;
     socket_address(&address)
-}
-
-/// The kernel refuses a timeout of 0.
-fn milliseconds(timeout: Duration) -> c_int {
-    timeout.as_millis().try_into().unwrap_or(c_int::MAX).max(1)
 }

@@ -12,6 +12,7 @@ mod library;
 mod outcome;
 mod post;
 mod queue_pair;
+mod resolution;
 mod shared_queue;
 mod sys;
 mod transition;
