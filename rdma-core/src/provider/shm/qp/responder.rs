@@ -68,6 +68,7 @@ impl Engine {
             return Ok(());
         }
         wire.refresh(Lane::Requests)?;
+        wire.prefetch(Lane::Requests);
         let enough = wire.produced(Lane::Responses) + RING as u64;
         loop {
             if self.responder.is_replying() && !self.stream_reply(wire, enough)? {

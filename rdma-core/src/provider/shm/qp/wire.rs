@@ -8,7 +8,7 @@ use crate::{
         link::Hold,
         message::{Attach, Message},
         outlet::{Flags, Lane, Outlet},
-        ring::{Consumer, Producer},
+        ring::{Consumer, LINE, Producer, RESTART_INTERVAL},
         sync::fence,
     },
 };
@@ -189,6 +189,17 @@ impl Wire {
         (!bytes.is_empty()).then_some((start, bytes.len()))
     }
 
+    /// Starts to fetch the lines behind a header, so that their misses overlap with its own.
+    #[inline]
+    pub(super) fn prefetch(&self, lane: Lane) {
+        if let Some((start, length)) = self.peek(lane, 8 * LINE) {
+            for offset in (0..length).step_by(LINE) {
+                // SAFETY: the byte is in the ring.
+                unsafe { start.add(offset).read_volatile() };
+            }
+        }
+    }
+
     #[inline]
     pub(super) fn consume(&mut self, lane: Lane, length: usize) {
         let consumer = &mut self.consumers[lane as usize];
@@ -290,7 +301,7 @@ impl Wire {
     /// Whether the rings hold pages beyond the first.
     #[inline]
     pub(super) fn is_swollen(&self) -> bool {
-        self.producers[0].touched() > crate::provider::shm::ring::RESTART_INTERVAL
+        self.producers[0].touched() > RESTART_INTERVAL
             || self.producers[1].touched() > 0
     }
 
@@ -312,7 +323,7 @@ impl Wire {
         while !bytes.is_empty() {
             let wanted = bytes
                 .len()
-                .next_multiple_of(crate::provider::shm::ring::LINE);
+                .next_multiple_of(LINE);
             let Ok(Some((space, length))) = self.reserve(Lane::Requests, wanted) else {
                 break;
             };
