@@ -5,6 +5,7 @@ use super::{
     engine::{Engine, Failure, Phase},
     memory::{gather, scatter},
     post::Work,
+    stores::Stores,
 };
 use crate::{
     Access, AddressHandle, Completion, Operation, QueuePairType, SendRequest, Status,
@@ -59,7 +60,14 @@ impl Engine {
             return Err(Status::LocalProtection);
         }
         // SAFETY: the segments are valid during the post, and the payload has their length.
-        unsafe { gather(request.segments, 0..length, payload.as_mut_ptr()) };
+        unsafe {
+            gather(
+                request.segments,
+                0..length,
+                payload.as_mut_ptr(),
+                Stores::Cached,
+            )
+        };
         let gids = address.destination.source_gid.zip(address.route.gid);
         let datagram = Datagram {
             to: queue_pair,

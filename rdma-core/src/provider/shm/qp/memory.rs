@@ -3,6 +3,7 @@
 //! A peer can change a ring during a copy. That spoils only bytes that it could have chosen anyway:
 //! no reference to a ring is ever made, and nothing is read twice.
 
+use super::stores::Stores;
 use crate::{
     Segment,
     memory::{load_shared, store_shared},
@@ -42,10 +43,15 @@ fn for_each_run(
 /// # Safety
 /// The segments must be readable, and `part.len()` other bytes at `target` writable.
 #[inline]
-pub(super) unsafe fn gather(segments: &[Segment], part: Range<usize>, target: *mut u8) {
+pub(super) unsafe fn gather(
+    segments: &[Segment],
+    part: Range<usize>,
+    target: *mut u8,
+    stores: Stores,
+) {
     for_each_run(segments, part, |run, offset, length| {
         // SAFETY: the run lies in a segment and in `part`.
-        unsafe { ptr::copy_nonoverlapping(run, target.add(offset), length) }
+        unsafe { stores.copy(run, target.add(offset), length) }
     });
 }
 
@@ -79,14 +85,14 @@ pub(super) unsafe fn write_region(ring: *const u8, region: *mut u8, length: usiz
 ///
 /// # Safety
 /// As for [`write_region`].
-pub(super) unsafe fn read_region(region: *mut u8, ring: *mut u8, length: usize) {
+pub(super) unsafe fn read_region(region: *mut u8, ring: *mut u8, length: usize, stores: Stores) {
     let mut staging = [0; STAGING];
     for offset in (0..length).step_by(STAGING) {
         let staging = &mut staging[..STAGING.min(length - offset)];
         // SAFETY: the piece lies within `length`.
         unsafe {
             load_shared(region.add(offset), staging);
-            ptr::copy_nonoverlapping(staging.as_ptr(), ring.add(offset), staging.len());
+            stores.copy(staging.as_ptr(), ring.add(offset), staging.len());
         }
     }
 }

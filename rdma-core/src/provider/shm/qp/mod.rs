@@ -12,6 +12,7 @@ mod post;
 mod requester;
 mod responder;
 mod slots;
+mod stores;
 mod timing;
 mod wire;
 

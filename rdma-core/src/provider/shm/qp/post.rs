@@ -3,6 +3,7 @@
 use super::{
     engine::{Engine, Phase},
     memory::{Segments, gather, total_length},
+    stores::Stores,
     wire::BROKEN_RECEIVE,
 };
 use crate::{
@@ -245,7 +246,14 @@ impl Engine {
             if work.inline && work.ending == Ending::Unsent && length > 0 {
                 let copy = work.copy.insert(vec![0; length as usize]);
                 // SAFETY: the segments are valid during the post, and the copy has their length.
-                unsafe { gather(&work.segments, 0..copy.len(), copy.as_mut_ptr()) };
+                unsafe {
+                    gather(
+                        &work.segments,
+                        0..copy.len(),
+                        copy.as_mut_ptr(),
+                        Stores::Cached,
+                    )
+                };
                 let address = copy.as_ptr().expose_provenance() as u64;
                 work.segments = copy_segments(&[Segment {
                     address,

@@ -5,6 +5,7 @@ use super::{
     engine::{Engine, Failure},
     memory::{gather, scatter},
     post::{Ending, Work},
+    stores::Chooser,
     timing::{retry_limit, rnr_limit},
     wire::{BROKEN_RECEIVE, Wire},
 };
@@ -40,6 +41,7 @@ pub(super) struct Requester {
     /// The status with which the oldest request is heading for failure, and since when.
     stall: Option<(Status, Instant)>,
     lacks_receive: bool,
+    stores: Chooser,
 }
 
 #[derive(Clone, Copy)]
@@ -293,12 +295,12 @@ impl Engine {
             let (skip, part) = frame.payload(going.bytes, length);
             // SAFETY: the space is at least one aligned line, which holds the words, and `part`
             // fits behind `skip`. The poster keeps the segments valid.
-            unsafe {
+            self.requester.stores.write(length, |stores| unsafe {
                 if skip == HEADER {
                     space.cast::<Words>().write(work.header.encode());
                 }
-                gather(&work.segments, part, space.add(skip));
-            }
+                gather(&work.segments, part, space.add(skip), stores);
+            });
             wire.produce(Lane::Requests, length, owed);
             going.bytes += length;
         }

@@ -4,6 +4,7 @@ use super::{
     Need, Standing,
     engine::{Engine, Failure, Phase},
     memory::{read_region, scatter, write_region},
+    stores::Chooser,
     timing::rnr_limit,
     wire::Wire,
 };
@@ -34,6 +35,7 @@ pub(super) struct Responder {
     given_up: bool,
     /// Where the ring of responses was when the peer was last asked to make room.
     full_at: u64,
+    stores: Chooser,
 }
 
 struct Arriving {
@@ -283,9 +285,15 @@ impl Engine {
             } else {
                 let (_, part) = frame.payload(reply.bytes, length);
                 let size = part.len();
-                // SAFETY: `part` fits the space, and lies in a region that is held registered.
-                let read = |region| unsafe { read_region(region, space, size) };
+                let mut chooser = std::mem::take(&mut self.responder.stores);
+                let read = |region| {
+                    // SAFETY: `part` fits the space, and lies in a region that is held registered.
+                    chooser.write(size, |stores| unsafe {
+                        read_region(region, space, size, stores)
+                    });
+                };
                 self.reach(&reply.header, part, Access::REMOTE_READ, read)?;
+                self.responder.stores = chooser;
             }
             wire.produce(Lane::Responses, length, Need::Nothing);
             wire.relieve();

@@ -301,8 +301,7 @@ impl Wire {
     /// Whether the rings hold pages beyond the first.
     #[inline]
     pub(super) fn is_swollen(&self) -> bool {
-        self.producers[0].touched() > RESTART_INTERVAL
-            || self.producers[1].touched() > 0
+        self.producers[0].touched() > RESTART_INTERVAL || self.producers[1].touched() > 0
     }
 
     /// Gives back the pages of the rings that are empty.
@@ -321,9 +320,7 @@ impl Wire {
     #[cfg(feature = "__testing")]
     pub(super) fn publish_raw(&mut self, mut bytes: &[u8]) -> bool {
         while !bytes.is_empty() {
-            let wanted = bytes
-                .len()
-                .next_multiple_of(LINE);
+            let wanted = bytes.len().next_multiple_of(LINE);
             let Ok(Some((space, length))) = self.reserve(Lane::Requests, wanted) else {
                 break;
             };
