@@ -1,0 +1,186 @@
+//! One device as an endpoint uses it: its protection domain, pool and completion queues.
+
+use crate::{
+    Config, Error, Result,
+    memory::{GlobalSendQueue, Pool, Shelf},
+    protocol::{Size, sizing},
+    reactor::{Blocking, QueuePool, watch_device},
+};
+use parking_lot::Mutex;
+use rdma_core::{Device, DeviceEvent, GidEntry, PortAttributes, PortState, ProtectionDomain};
+use std::{
+    io,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+use tokio::sync::broadcast;
+use tokio_util::sync::DropGuard;
+
+/// A device's name and something that happened to it.
+pub(crate) type NamedEvent = (String, DeviceEvent);
+
+pub(crate) struct Adapter {
+    pub domain: ProtectionDomain,
+    pub pool: Pool,
+    pub queues: Arc<QueuePool>,
+    pub config: Arc<Config>,
+    pub blocking: Blocking,
+    global_send_queue: Mutex<Weak<GlobalSendQueue>>,
+    /// What is left of the device's budget for serving READs. It goes below 0 once connections get
+    /// only the one that the keepalive needs.
+    responder_resources: Mutex<i64>,
+    failed: Arc<AtomicBool>,
+    _watching: DropGuard,
+}
+
+impl Adapter {
+    /// It can block.
+    pub fn open(
+        name: &str,
+        config: Arc<Config>,
+        blocking: Blocking,
+        events: broadcast::Sender<NamedEvent>,
+    ) -> Result<Self> {
+        let runtime = blocking.runtime();
+        let device = Device::open(name)?;
+        let domain = ProtectionDomain::new(&device)?;
+        let queues = Arc::new(QueuePool::new(device.clone(), config.clone(), runtime.clone()));
+        let failed = Arc::new(AtomicBool::new(false));
+        let watcher = Watcher {
+            name: name.to_owned(),
+            queues: Arc::downgrade(&queues),
+            failed: failed.clone(),
+            events,
+        };
+        Ok(Self {
+            pool: Pool::new(domain.clone(), config.pool_budget, runtime.clone()),
+            global_send_queue: Mutex::default(),
+            responder_resources: Mutex::new(device.attributes().total_responder_resources.into()),
+            _watching: watch_device(runtime, device, move |event| watcher.handle(event))?,
+            domain,
+            queues,
+            config,
+            blocking,
+            failed,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        self.domain.device()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
+    }
+
+    /// The port with this number, or else the first that is active.
+    pub fn active_port(&self, number: Option<u8>) -> Result<PortAttributes> {
+        let device = self.device();
+        let numbers = number.map_or(1..=device.attributes().ports, |number| number..=number);
+        let mut states = Vec::new();
+        for number in numbers {
+            let port = device.port(number)?;
+            if port.state == PortState::Active {
+                return Ok(port);
+            }
+            states.push(format!("port {number} is {:?}", port.state).to_lowercase());
+        }
+        let message = format!(
+            "cannot use {}: {}, and only an active port carries traffic; check the cable, the \
+             network interface and the subnet manager",
+            device.name(),
+            states.join(", ")
+        );
+        Err(Error::new(io::ErrorKind::NetworkDown, message))
+    }
+
+    /// The GID that the settings force on this port, if they do.
+    pub fn configured_gid(&self, port: u8) -> Result<Option<GidEntry>> {
+        let Some(index) = self.config.gid_index else { return Ok(None) };
+        let table = self.device().gids(port)?;
+        let entry = table.iter().find(|entry| entry.index == index).ok_or_else(|| {
+            let describe = |entry: &GidEntry| {
+                format!("{} ({}, {:?})", entry.index, entry.gid.to_ip(), entry.gid_type)
+            };
+            Error::invalid(format!(
+                "{} port {port} has no GID at index {index}; valid values are {}",
+                self.device().name(),
+                table.iter().map(describe).collect::<Vec<_>>().join(", ")
+            ))
+        })?;
+        Ok(Some(*entry))
+    }
+
+    /// Shelves follow this end's setting, so that peers cannot multiply them.
+    pub fn shelf(&self, size: Size) -> Arc<Shelf> {
+        self.pool.shelf(sizing::buffer_bytes(size, self.config.buffer_size as u32))
+    }
+
+    /// The send buffers that all connections share, if that is the setting. It can block.
+    pub fn global_send_queue(&self) -> Result<Option<Arc<GlobalSendQueue>>> {
+        if !self.config.global_send_queue {
+            return Ok(None);
+        }
+        let mut current = self.global_send_queue.lock();
+        let buffers = self.config.global_send_buffers.min(self.queues.entries_per_queue());
+        let create = || GlobalSendQueue::new(&self.shelf(Size::Large), buffers);
+        let queue = current.upgrade().map_or_else(create, Ok)?;
+        *current = Arc::downgrade(&queue);
+        Ok(Some(queue))
+    }
+
+    /// Takes a read depth of 1 to `wished`, leaving most of the device's budget to others.
+    pub fn share_reads(self: &Arc<Self>, wished: u32) -> ReadShare {
+        let attributes = self.device().attributes();
+        let most = attributes.max_initiator_depth.min(attributes.max_responder_resources);
+        let mut left = self.responder_resources.lock();
+        let depth = (*left / 4).min(wished.into()).min(most.into()).max(1);
+        *left -= depth;
+        ReadShare { adapter: self.clone(), depth: depth as u8 }
+    }
+}
+
+/// A connection's part of the device's budget for serving READs.
+pub(crate) struct ReadShare {
+    adapter: Arc<Adapter>,
+    pub depth: u8,
+}
+
+impl Drop for ReadShare {
+    fn drop(&mut self) {
+        *self.adapter.responder_resources.lock() += i64::from(self.depth);
+    }
+}
+
+struct Watcher {
+    name: String,
+    queues: Weak<QueuePool>,
+    failed: Arc<AtomicBool>,
+    events: broadcast::Sender<NamedEvent>,
+}
+
+impl Watcher {
+    fn handle(&self, event: DeviceEvent) {
+        let device = &self.name;
+        tracing::debug!(device, ?event, "device event");
+        let fail = |queue, kind, what| {
+            if let Some(queues) = self.queues.upgrade() {
+                queues.fail(queue, &Error::new(kind, format!("{what} {device} failed")));
+            }
+        };
+        match event {
+            DeviceEvent::CompletionQueueError(queue) => {
+                fail(Some(queue), io::ErrorKind::ConnectionAborted, "a completion queue of");
+            }
+            DeviceEvent::Fatal => {
+                self.failed.store(true, Ordering::Relaxed);
+                fail(None, io::ErrorKind::NetworkDown, "the device");
+            }
+            _ => {}
+        }
+        // It is no error that nobody listens.
+        let _ = self.events.send((device.clone(), event));
+    }
+}

@@ -1,0 +1,223 @@
+//! An endpoint's settings.
+
+mod env;
+mod validate;
+
+use rdma_core::{LinkSettings, Mtu};
+use std::time::Duration;
+
+/// How a completion queue's driver waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitMode {
+    /// Sleeps on the completion channel and never spins.
+    Events,
+    /// Never sleeps, and so keeps a core busy. Timers, I/O and other tasks still run.
+    Poll,
+    /// Spins for the [spin time](Config::spin_time) while that has recently paid off, and sleeps
+    /// otherwise.
+    #[default]
+    Adaptive,
+}
+
+/// The settings of an [`Endpoint`](crate::Endpoint), which checks them.
+///
+/// The MTU, the depths and the sizes are upper bounds: a connection gets the smaller of both ends'
+/// values, within what the devices can do. [`Params`](crate::Params) has the outcome.
+///
+/// ```
+/// use rdma_tokio::{Config, Mtu, WaitMode};
+///
+/// let config = Config::from_env()?
+///     .mtu(Mtu::try_from(1024)?)
+///     .recv_depth(64)
+///     .wait_mode(WaitMode::Events);
+/// # Ok::<(), rdma_tokio::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Config {
+    pub(crate) device: Option<String>,
+    pub(crate) port: Option<u32>,
+    pub(crate) gid_index: Option<u32>,
+    pub(crate) service_level: Option<u32>,
+    pub(crate) traffic_class: Option<u32>,
+    pub(crate) lid_offset: u32,
+    pub(crate) mtu: Mtu,
+    pub(crate) send_depth: u32,
+    pub(crate) recv_depth: u32,
+    pub(crate) read_depth: u32,
+    pub(crate) buffer_size: usize,
+    pub(crate) max_message_size: usize,
+    pub(crate) connections_per_cq: u32,
+    pub(crate) cq_entries: Option<u32>,
+    pub(crate) global_send_queue: bool,
+    pub(crate) global_send_buffers: u32,
+    pub(crate) credit_threshold: Option<u32>,
+    pub(crate) signal_interval: u32,
+    pub(crate) inline_limit: u32,
+    pub(crate) send_segments: u32,
+    pub(crate) recv_segments: u32,
+    pub(crate) ignore_unexpected_completions: bool,
+    pub(crate) backlog: u32,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    pub(crate) ack_timeout: Duration,
+    pub(crate) retry_count: u32,
+    pub(crate) rnr_retry_count: u32,
+    pub(crate) keepalive: Option<Duration>,
+    pub(crate) wait_mode: WaitMode,
+    pub(crate) spin_time: Duration,
+    pub(crate) pool_budget: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            device: None,
+            port: None,
+            gid_index: None,
+            service_level: None,
+            traffic_class: None,
+            lid_offset: 0,
+            mtu: Mtu::MAX,
+            send_depth: 16,
+            recv_depth: 16,
+            read_depth: 8,
+            buffer_size: 64 << 10,
+            max_message_size: 64 << 20,
+            connections_per_cq: 500,
+            cq_entries: None,
+            global_send_queue: false,
+            global_send_buffers: 32,
+            credit_threshold: None,
+            signal_interval: 8,
+            inline_limit: 128,
+            send_segments: 2,
+            recv_segments: 1,
+            ignore_unexpected_completions: false,
+            backlog: 1024,
+            connect_timeout: Duration::from_secs(10),
+            close_timeout: Duration::from_secs(10),
+            ack_timeout: Duration::from_millis(250),
+            retry_count: 6,
+            rnr_retry_count: 6,
+            keepalive: Some(Duration::from_secs(10)),
+            wait_mode: WaitMode::Adaptive,
+            spin_time: Duration::from_micros(75),
+            pool_budget: 256 << 20,
+        }
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$name = $name.into();
+            self
+        }
+    )*};
+}
+
+impl Config {
+    /// Uses this device, such as `mlx5_0` or `shm`, or fails. By default the route chooses.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.device = Some(name.into());
+        self
+    }
+
+    setters! {
+        /// Uses only this port of a device, counted from 1. By default the route chooses.
+        port: u32;
+        /// Connects from the address in this slot of the port's GID table. By default the route
+        /// chooses.
+        gid_index: u32;
+        /// The service level, 0 to 15. By default the route's.
+        service_level: u32;
+        /// The traffic class, 0 to 255; on RoCE v2 the IP header's DSCP and ECN byte.
+        traffic_class: u32;
+        /// Added to an InfiniBand port's base LID, within its LMC, for raw queue pairs. Default 0.
+        lid_offset: u32;
+        /// The largest path MTU. Default 4096.
+        mtu: Mtu;
+        /// The most data frames in flight to the peer; at least 1. Default 16.
+        send_depth: u32;
+        /// The most data frames in flight from the peer; at least 1. Default 16.
+        recv_depth: u32;
+        /// The most one-sided requests in flight, up to 255. 0 rules out READs and atomics.
+        /// Default 8.
+        read_depth: u32;
+        /// The largest frame, 256 bytes to 16 MiB. Longer messages are split. Default 64 KiB.
+        buffer_size: usize;
+        /// The longest message, below 4 GiB. Default 64 MiB.
+        max_message_size: usize;
+        /// How many connections share a completion queue before another is opened. Default 500.
+        connections_per_cq: u32;
+        /// Sizes completion queues in entries, in place of
+        /// [`connections_per_cq`](Self::connections_per_cq).
+        cq_entries: u32;
+        /// Makes a device's connections take turns at one set of send buffers, in place of having
+        /// their own. Off by default.
+        global_send_queue: bool;
+        /// The size of that set, which is at most a completion queue's entries. Default 32.
+        global_send_buffers: u32;
+        /// How many freed receives make a credit update worth a frame of its own. By default just
+        /// over half of the window.
+        credit_threshold: u32;
+        /// In a chain of sends, the last and every this many ask for a completion. Default 8.
+        signal_interval: u32;
+        /// The longest frame that is copied into its work request, up to 1024 bytes. Default 128.
+        inline_limit: u32;
+        /// The segments (SGEs) of one send. With 1, a frame that needs a prefix is copied.
+        /// Default 2.
+        send_segments: u32;
+        /// The segments (SGEs) of one receive. Default 1.
+        recv_segments: u32;
+        /// Logs a completion that matches no request and goes on, in place of failing its
+        /// connection. Off by default.
+        ignore_unexpected_completions: bool;
+        /// How many connections may be in their handshake or waiting for `accept`. Default 1024.
+        backlog: u32;
+        /// The deadline of a handshake, at either end. Default 10 s.
+        connect_timeout: Duration;
+        /// How long a dropped connection may go on sending in the background. Default 10 s.
+        close_timeout: Duration;
+        /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
+        /// power of two. Default 250 ms.
+        ack_timeout: Duration;
+        /// How often it does that, up to 7, which Soft-RoCE reads as for ever. Default 6.
+        retry_count: u32;
+        /// Retries of a send that finds no receive, up to 7, which is for ever. Credits keep a
+        /// [`Connection`](crate::Connection) from needing any. Default 6.
+        rnr_retry_count: u32;
+        /// How completions are awaited. Default [`WaitMode::Adaptive`].
+        wait_mode: WaitMode;
+        /// How long [`WaitMode::Adaptive`] spins before it sleeps. Default 75 µs.
+        spin_time: Duration;
+        /// The bytes that a device's pool may register for speed, beyond the few buffers that each
+        /// connection needs. Default 256 MiB; the process also stays within half of
+        /// `RLIMIT_MEMLOCK`.
+        pool_budget: usize;
+    }
+
+    /// A peer that has gone silent is reported within about this time; `None` waits for ever.
+    /// Default 10 s.
+    pub fn keepalive(mut self, keepalive: impl Into<Option<Duration>>) -> Self {
+        self.keepalive = keepalive.into();
+        self
+    }
+
+    /// The link settings of a queue pair with this MTU and read depth.
+    pub(crate) fn link(&self, mtu: Mtu, read_depth: u8) -> LinkSettings {
+        let ticks = self.ack_timeout.as_nanos().div_ceil(4096).clamp(2, 1 << 31);
+        let mut link = LinkSettings::new(mtu);
+        link.ack_timeout = ticks.next_power_of_two().ilog2() as u8;
+        link.retry_count = self.retry_count as u8;
+        link.rnr_retry_count = self.rnr_retry_count as u8;
+        (link.initiator_depth, link.responder_resources) = (read_depth, read_depth);
+        link.service_level = self.service_level.map(|level| level as u8);
+        link.traffic_class = self.traffic_class.map(|class| class as u8);
+        link
+    }
+}

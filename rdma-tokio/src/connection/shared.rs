@@ -1,0 +1,211 @@
+//! A connection as its handles, its supervisor and its completion queue share it.
+
+use super::{
+    data_path::Pace,
+    state::{Awaited, State},
+};
+use crate::{
+    Error, Result, Stats,
+    adapter::Adapter,
+    reactor::{Handler, SharedQueue, Slot, Ticket, WaitList, Wakeups},
+};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rdma_core::Completion;
+use std::{
+    future::poll_fn,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+use tokio::{sync::Notify, task::coop};
+use tracing::Span;
+
+struct Locked {
+    state: State,
+    waiters: WaitList<Awaited>,
+}
+
+impl Locked {
+    #[inline]
+    fn collect(&mut self, wakeups: &mut Wakeups) {
+        self.waiters.wake(wakeups, |awaited| self.state.has(*awaited));
+    }
+}
+
+/// What never changes about a connection.
+pub(super) struct Identity {
+    pub adapter: Arc<Adapter>,
+    pub queue: Arc<SharedQueue>,
+    pub slot: Slot,
+    pub peer_addr: SocketAddr,
+    pub max_message_size: usize,
+    pub span: Span,
+}
+
+pub(crate) struct Shared {
+    locked: Mutex<Locked>,
+    pub(super) identity: Identity,
+    /// Tells the supervisor that the last handle is gone.
+    pub(super) dropped: Notify,
+}
+
+impl Shared {
+    pub(super) fn new(state: State, identity: Identity) -> Self {
+        let locked = Mutex::new(Locked { state, waiters: WaitList::default() });
+        Self { locked, identity, dropped: Notify::new() }
+    }
+
+    /// Changes the state, and wakes whoever waits for the change.
+    #[inline]
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        self.update_under_queue(&mut Wakeups::default(), change)
+    }
+
+    #[inline]
+    fn update_under_queue<T>(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut locked = self.locked.lock();
+        let outcome = change(&mut locked.state);
+        locked.collect(wakeups);
+        outcome
+    }
+
+    /// Runs `then` under the lock once `awaited` holds.
+    #[inline]
+    pub(super) fn poll_when<T>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        awaited: Awaited,
+        then: impl FnOnce(&mut State) -> T,
+    ) -> Poll<T> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let mut wakeups = Wakeups::default();
+        let mut locked = self.locked.lock();
+        if !locked.state.has(awaited) {
+            drop(locked);
+            self.identity.queue.help();
+            locked = self.locked.lock();
+            if !locked.state.has(awaited) {
+                locked.waiters.join(ticket, awaited, cx.waker());
+                return Poll::Pending;
+            }
+        }
+        budget.made_progress();
+        locked.waiters.leave(ticket);
+        let outcome = then(&mut locked.state);
+        locked.collect(&mut wakeups);
+        Poll::Ready(outcome)
+    }
+
+    /// Runs `then` under the lock once `awaited` holds, or never if the future is dropped.
+    #[inline]
+    pub(super) async fn when<T>(&self, awaited: Awaited, then: impl FnOnce(&mut State) -> T) -> T {
+        struct Place<'a>(&'a Shared, Ticket);
+        impl Drop for Place<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                if self.1.is_held() {
+                    self.0.locked.lock().waiters.leave(&mut self.1);
+                }
+            }
+        }
+        let (mut place, mut then) = (Place(self, Ticket::default()), Some(then));
+        poll_fn(|cx| {
+            self.poll_when(cx, &mut place.1, awaited, |state| {
+                then.take().expect("a finished future is not polled")(state)
+            })
+        })
+        .await
+    }
+
+    #[inline]
+    pub(super) fn check_length(&self, message: &Bytes) -> Result<()> {
+        let (length, limit) = (message.len(), self.identity.max_message_size);
+        if length > limit {
+            return Err(Error::invalid(format!(
+                "cannot send a message of {length} bytes: the limit is {limit}, the smaller of \
+                 both ends' max_message_size"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Admits a message that goes out when its frame fills or when this task yields.
+    #[inline]
+    pub(super) fn feed(&self, state: &mut State, message: Bytes) -> Result<()> {
+        state.admit(message)?;
+        if state.session.fills_a_frame() {
+            state.pump(Pace::FullFrames);
+        }
+        if !std::mem::replace(&mut state.deferred, true) {
+            self.identity.queue.defer(self.identity.slot);
+        }
+        Ok(())
+    }
+
+    /// Sends all that is admitted, and gives the number of messages to wait for.
+    #[inline]
+    pub(super) fn start_flush(&self) -> u64 {
+        self.update(|state| {
+            state.pump(Pace::Everything);
+            state.session.admitted()
+        })
+    }
+
+    pub(super) fn start_close(&self) {
+        self.update(|state| {
+            state.session.close();
+            state.pump(Pace::Everything);
+        });
+    }
+
+    /// Starts the background close. What can go out does so at once, since the process may be about
+    /// to exit. This can run under the lock, from the destructor of a message's owner.
+    pub(super) fn abandon(&self) {
+        if let Some(mut locked) = self.locked.try_lock() {
+            locked.state.session.abandon();
+            locked.state.pump(Pace::Everything);
+        }
+        self.dropped.notify_one();
+    }
+
+    pub(super) fn fail_now(&self, error: Error) {
+        self.update(|state| self.fail_state(state, error));
+    }
+
+    fn fail_state(&self, state: &mut State, error: Error) {
+        let Identity { adapter, peer_addr, span, .. } = &self.identity;
+        state.fail(error, |cause| {
+            tracing::debug!(parent: span, %cause, "the connection ended");
+            let device = adapter.device().name();
+            cause.context(format_args!("the connection with {peer_addr} on {device} failed"))
+        });
+    }
+
+    /// The connection's own counters, without those of its completion queue.
+    pub fn counters(&self) -> Stats {
+        self.locked.lock().state.snapshot()
+    }
+}
+
+impl Handler for Shared {
+    fn complete(&self, completions: &[Completion], wakeups: &mut Wakeups) {
+        self.update_under_queue(wakeups, |state| {
+            if let Err(fault) = state.complete(completions) {
+                self.fail_state(state, fault);
+            }
+        });
+    }
+
+    fn resume(&self, wakeups: &mut Wakeups) {
+        self.update_under_queue(wakeups, |state| {
+            state.deferred = false;
+            state.pump(Pace::Everything);
+        });
+    }
+
+    fn fail(&self, error: &Error, wakeups: &mut Wakeups) {
+        self.update_under_queue(wakeups, |state| self.fail_state(state, error.clone()));
+    }
+}

@@ -1,0 +1,150 @@
+use bytes::Bytes;
+use std::{fmt, io, sync::Arc};
+
+/// The result of this crate's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, on which device and with which values.
+///
+/// It converts to [`io::Error`] with the same [kind](Self::kind). A connection's failure is sticky:
+/// every later call gives a clone of the first cause.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: io::ErrorKind,
+    message: String,
+    rejection: Option<Bytes>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: io::ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), rejection: None }))
+    }
+
+    /// The caller's mistake.
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(io::ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn rejected(message: String, data: Bytes) -> Self {
+        let kind = io::ErrorKind::ConnectionRefused;
+        Self(Arc::new(Details { kind, message, rejection: Some(data) }))
+    }
+
+    pub(crate) fn runtime_gone() -> Self {
+        let message = "the tokio runtime in which the endpoint was created has shut down";
+        Self::new(io::ErrorKind::ConnectionAborted, message)
+    }
+
+    /// Puts `context` in front of the message.
+    pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
+        let (kind, rejection) = (self.0.kind, self.0.rejection.clone());
+        Self(Arc::new(Details { kind, message: format!("{context}: {self}"), rejection }))
+    }
+
+    /// The category, as a TCP socket would report it.
+    ///
+    /// | kind | cause |
+    /// |---|---|
+    /// | `InvalidInput` | a bad setting or argument; the connection lives on |
+    /// | `NotFound` | no such device |
+    /// | `NetworkDown` | the port is not active, or the device failed |
+    /// | `ConnectionRefused` | nobody listens, or the listener said no |
+    /// | `ConnectionReset` | the peer died or disconnected without closing |
+    /// | `BrokenPipe` | this end closed, or the peer dropped its end |
+    /// | `TimedOut` | the handshake, the retries or the keepalive ran out |
+    /// | `InvalidData` | the peer broke the protocol |
+    /// | `PermissionDenied` | a remote key lacks the right, or was revoked |
+    /// | `Unsupported` | the device lacks the operation |
+    /// | `OutOfMemory` | memory could not be allocated or pinned |
+    pub fn kind(&self) -> io::ErrorKind {
+        self.0.kind
+    }
+
+    /// What the listener passed to [`Request::reject`](crate::Request::reject), if that is the
+    /// cause.
+    pub fn rejection(&self) -> Option<&[u8]> {
+        self.0.rejection.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?})", self.0.message, self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<rdma_core::Error> for Error {
+    fn from(error: rdma_core::Error) -> Self {
+        Self::new(error.kind(), error.to_string())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.kind(), error)
+    }
+}
+
+/// An [`Error`], and the buffer that the failed call had taken.
+#[non_exhaustive]
+pub struct BufferError<B> {
+    /// What failed.
+    pub error: Error,
+    /// The caller's buffer.
+    pub buffer: B,
+}
+
+impl<B> BufferError<B> {
+    pub(crate) fn new(error: impl Into<Error>, buffer: B) -> Self {
+        Self { error: error.into(), buffer }
+    }
+}
+
+impl<B> fmt::Display for BufferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Debug for BufferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for BufferError<B> {}
+
+impl<B> From<BufferError<B>> for Error {
+    fn from(failed: BufferError<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> From<BufferError<B>> for io::Error {
+    fn from(failed: BufferError<B>) -> Self {
+        failed.error.into()
+    }
+}
+
+/// The error for a work request that ended with `status`.
+pub(crate) fn completion_error(status: rdma_core::Status) -> Error {
+    use rdma_core::Status;
+    let kind = match status {
+        Status::Flushed => io::ErrorKind::ConnectionReset,
+        Status::RetryExceeded | Status::ReceiverNotReady => io::ErrorKind::TimedOut,
+        Status::RemoteAccess => io::ErrorKind::PermissionDenied,
+        Status::LocalLength => io::ErrorKind::InvalidData,
+        _ => io::ErrorKind::ConnectionAborted,
+    };
+    Error::new(kind, status.to_string())
+}

@@ -1,0 +1,64 @@
+//! Holds one port on every provider that serves an address.
+
+use super::path::check_scope;
+use crate::{Error, Result, endpoint::Resources, reactor::CmEvents};
+use rdma_core::{CmId, Provider};
+use std::{io, net::SocketAddr};
+
+/// Tries for a port that is free on all providers.
+const FREE_PORT_TRIES: usize = 64;
+
+pub(crate) struct Bound {
+    pub ids: Vec<CmId>,
+    pub events: Vec<CmEvents>,
+    pub address: SocketAddr,
+}
+
+/// It can block.
+pub(crate) fn bind(resources: &Resources, address: SocketAddr) -> Result<Bound> {
+    let taken = |error: &Error| address.port() == 0 && error.kind() == io::ErrorKind::AddrInUse;
+    check_scope(address)?;
+    for _ in 1..FREE_PORT_TRIES {
+        match bind_all(resources, address) {
+            Err(error) if taken(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    bind_all(resources, address)
+}
+
+fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
+    let mut bound = Bound { ids: Vec::new(), events: Vec::new(), address };
+    let mut unserved = None;
+    for provider in &resources.providers {
+        match bind_one(resources, provider, bound.address) {
+            Ok((id, events)) => {
+                bound.address.set_port(id.local_addr().unwrap_or(address).port());
+                bound.ids.push(id);
+                bound.events.push(events);
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => unserved = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    unserved.filter(|_| bound.ids.is_empty()).map_or(Ok(bound), Err)
+}
+
+fn bind_one(resources: &Resources, provider: &Provider, address: SocketAddr) -> Result<(CmId, CmEvents)> {
+    let unserved = |reason: String| {
+        Error::new(io::ErrorKind::AddrNotAvailable, format!("cannot listen on {address}: {reason}"))
+    };
+    if address.ip().is_loopback() && !provider.may_reach(address.ip()) {
+        let advice = "adapters have no loopback address; use the adapter's own, or 0.0.0.0";
+        return Err(unserved(advice.to_owned()));
+    }
+    let backlog = resources.config.backlog;
+    let (id, events) = resources.router(provider)?.create_listening_id(backlog as usize + 1)?;
+    id.listen(address, backlog)?;
+    match id.device().filter(|_| !address.ip().is_unspecified()) {
+        Some((device, port)) if !resources.allows(&device, port) => {
+            Err(unserved(format!("it belongs to {device} port {port}, which the settings rule out")))
+        }
+        _ => Ok((id, events)),
+    }
+}

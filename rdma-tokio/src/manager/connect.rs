@@ -1,0 +1,102 @@
+//! The connector's side of the handshake.
+
+use super::{MAX_CONNECT_DATA, Path, check_user_data, path::unexpected};
+use crate::{
+    Connection, Error, Result,
+    connection::Transport,
+    endpoint::Resources,
+    protocol::{Role, Terms, handshake::Refusal},
+};
+use bytes::Bytes;
+use rdma_core::{CmEventKind, Rejection};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::{sleep, timeout};
+
+const FIRST_RETRY: Duration = Duration::from_millis(5);
+const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+
+/// Tries again while the listener's backlog is full, as TCP does.
+pub(crate) async fn connect(
+    resources: &Arc<Resources>,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+    data: &[u8],
+) -> Result<Connection> {
+    let (deadline, mut was_busy) = (resources.config.connect_timeout, false);
+    let attempts = async {
+        check_user_data(data, MAX_CONNECT_DATA)?;
+        let mut pause = FIRST_RETRY;
+        loop {
+            match attempt(resources, source, destination, data).await? {
+                Some(connection) => return Ok(connection),
+                None => was_busy = true,
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(SLOWEST_RETRY);
+        }
+    };
+    let outcome = timeout(deadline, attempts).await.unwrap_or_else(|_| {
+        let cause = if was_busy { Refusal::Busy.to_string() } else { "no answer".to_owned() };
+        Err(Error::new(io::ErrorKind::TimedOut, format!("{cause} after {deadline:?} (connect_timeout)")))
+    });
+    outcome.map_err(|error| error.context(format_args!("cannot connect to {destination}")))
+}
+
+/// `None` if the listener is busy.
+async fn attempt(
+    resources: &Arc<Resources>,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+    data: &[u8],
+) -> Result<Option<Connection>> {
+    let path = Path::find(resources, source, destination).await?;
+    let device = path.adapter.device().name().to_owned();
+    let (owner, data) = (resources.clone(), data.to_vec());
+    let request = move || {
+        let transport = Transport::new(path.into_inner(), None, owner.roster.clone());
+        let transport = transport.map_err(|failed| failed.0)?;
+        transport.request(&data)?;
+        Ok(owner.blocking.guard(transport))
+    };
+    let mut transport = match resources.blocking.run(request).await {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            return refused(Rejection::NoListener, &device);
+        }
+        transport => transport?,
+    };
+    let offer = match transport.events.next().await? {
+        CmEventKind::Accepted(offer) => offer,
+        CmEventKind::Rejected(rejection) => return refused(rejection, &device),
+        other => return Err(unexpected(other)),
+    };
+    let (peer, peer_data) = Terms::decode(&offer.private_data)
+        .map_err(|bad| Error::new(io::ErrorKind::InvalidData, bad.to_string()))?;
+    let establish = move || transport.establish(&peer).map(|()| transport);
+    let transport = resources.blocking.run(establish).await?;
+    Connection::open(transport, Role::Connector, Bytes::copy_from_slice(peer_data)).await.map(Some)
+}
+
+fn refused(rejection: Rejection, device: &str) -> Result<Option<Connection>> {
+    let message = match rejection {
+        Rejection::NoListener => format!("nobody listens there on {device}"),
+        Rejection::Refused(data) => match Refusal::decode(&data) {
+            Some((Refusal::Busy, _)) => return Ok(None),
+            Some((reason @ Refusal::Application, data)) => {
+                let text = match data {
+                    [] => reason.to_string(),
+                    _ => format!("{reason}: \"{}\"", data.escape_ascii()),
+                };
+                return Err(Error::rejected(text, Bytes::copy_from_slice(data)));
+            }
+            Some((reason, _)) => reason.to_string(),
+            None => format!("the listener on {device} refused; it may speak another protocol"),
+        },
+        other => format!("the request was refused on {device}: {other:?}"),
+    };
+    Err(Error::new(io::ErrorKind::ConnectionRefused, message))
+}

@@ -1,0 +1,24 @@
+//! The connection manager: finding a path, listening, and both sides of the handshake.
+
+mod bind;
+mod connect;
+mod listener;
+mod path;
+mod requests;
+
+pub(crate) use connect::connect;
+pub use listener::Listener;
+pub(crate) use path::Path;
+pub use requests::{Request, Requests};
+
+use crate::{Error, Result};
+
+/// What private data leaves to the application, with some room for the protocol to grow.
+const MAX_CONNECT_DATA: usize = 32;
+const MAX_ACCEPT_DATA: usize = 160;
+const MAX_REJECT_DATA: usize = 128;
+
+fn check_user_data(data: &[u8], limit: usize) -> Result<()> {
+    let too_long = || Error::invalid(format!("{} bytes of user data exceed the limit of {limit}", data.len()));
+    (data.len() <= limit).then_some(()).ok_or_else(too_long)
+}

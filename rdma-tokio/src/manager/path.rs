@@ -1,0 +1,236 @@
+//! Chooses the device, port and source address through which a peer is reached.
+
+use crate::{
+    Error, Result,
+    adapter::Adapter,
+    endpoint::Resources,
+    reactor::{CmEvents, DropInBackground},
+};
+use rdma_core::{CmEventKind, CmId, GidType, Provider};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
+
+/// A connection manager id that is tied to a device.
+pub(crate) struct Path {
+    pub id: CmId,
+    pub events: CmEvents,
+    pub adapter: Arc<Adapter>,
+    pub port: u8,
+}
+
+impl Path {
+    /// Opens the id's device, if the settings allow it. It can block.
+    pub fn adapter_of(resources: &Resources, id: &CmId) -> Result<(Arc<Adapter>, u8)> {
+        let (name, port) = id.device().ok_or_else(|| unreachable("the route has no device"))?;
+        if !resources.allows(&name, port) {
+            let message = format!("the route leads through {name} port {port}, which the settings rule out");
+            return Err(unreachable(message));
+        }
+        Ok((resources.adapter(&name)?, port))
+    }
+
+    /// Resolves the address and the route, on the first provider that has one.
+    pub async fn find(
+        resources: &Arc<Resources>,
+        source: Option<IpAddr>,
+        destination: SocketAddr,
+    ) -> Result<DropInBackground<Self>> {
+        let destination = concrete(resources, destination).await?;
+        let source = source.map(|ip| beside(ip.to_canonical(), destination));
+        if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
+            return Err(Error::invalid("the source and the destination are not of one IP version"));
+        }
+        let mut failure = unreachable(match Provider::verbs() {
+            Err(missing) if resources.config.device.is_none() => {
+                format!("shm reaches only this host, and there is no adapter: {missing}")
+            }
+            _ => "shm reaches only this host's addresses".to_owned(),
+        });
+        for provider in resources.providers.iter().filter(|one| one.may_reach(destination.ip())) {
+            match Self::find_on(resources, provider, source, destination).await {
+                Ok(path) => return path_with_route(path).await,
+                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => failure = error,
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure)
+    }
+
+    /// The routing table knows nothing of the settings, so they act through the source address.
+    async fn find_on(
+        resources: &Arc<Resources>,
+        provider: &Provider,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> Result<DropInBackground<Self>> {
+        let config = &resources.config;
+        let mut found = Self::resolve(resources, provider, source, destination).await;
+        let steered = config.device.is_some() || config.port.is_some();
+        if source.is_some() || !(config.gid_index.is_some() || (steered && found.is_err())) {
+            return found;
+        }
+        let routed = found.as_ref().ok().map(|path| (path.adapter.clone(), path.port));
+        let (owner, devices) = (resources.clone(), provider.clone());
+        let sources = move || configured_sources(&owner, &devices, routed, destination);
+        for source in resources.blocking.run(sources).await? {
+            found = Self::resolve(resources, provider, Some(source), destination).await;
+            if found.is_ok() {
+                break;
+            }
+        }
+        found
+    }
+
+    async fn resolve(
+        resources: &Arc<Resources>,
+        provider: &Provider,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> Result<DropInBackground<Self>> {
+        let (owner, provider) = (resources.clone(), provider.clone());
+        let start = move || {
+            let (id, events) = owner.router(&provider)?.create_id()?;
+            id.resolve_address(source, destination, owner.config.connect_timeout)?;
+            Ok((owner.blocking.guard(id), events))
+        };
+        let (id, mut events) = resources.blocking.run(start).await?;
+        expect(&mut events, |event| matches!(event, CmEventKind::AddressResolved)).await?;
+        let owner = resources.clone();
+        let open = move || {
+            let (adapter, port) = Self::adapter_of(&owner, &id)?;
+            Ok(owner.blocking.guard(Self { id: id.into_inner(), events, adapter, port }))
+        };
+        resources.blocking.run(open).await
+    }
+}
+
+impl Resources {
+    pub(super) fn allows(&self, device: &str, port: u8) -> bool {
+        self.config.device.as_ref().is_none_or(|name| name == device)
+            && self.config.port.is_none_or(|number| number == port.into())
+    }
+}
+
+async fn path_with_route(path: DropInBackground<Path>) -> Result<DropInBackground<Path>> {
+    let blocking = path.adapter.blocking.clone();
+    let start = move || {
+        let config = &path.adapter.config;
+        path.adapter.active_port(Some(path.port))?;
+        path.id.resolve_route(&config.link(config.mtu, 1), config.connect_timeout)?;
+        Ok(path)
+    };
+    let mut path = blocking.run(start).await?;
+    expect(&mut path.events, |event| matches!(event, CmEventKind::RouteResolved)).await?;
+    Ok(path)
+}
+
+async fn expect(events: &mut CmEvents, wanted: fn(&CmEventKind) -> bool) -> Result<()> {
+    match events.next().await? {
+        event if wanted(&event) => Ok(()),
+        other => Err(unexpected(other)),
+    }
+}
+
+/// The error for an event that ends a handshake.
+pub(crate) fn unexpected(event: CmEventKind) -> Error {
+    match event {
+        CmEventKind::Failed(error) => error.into(),
+        CmEventKind::DeviceRemoved => Error::new(io::ErrorKind::NetworkDown, "the device was removed"),
+        _ => Error::new(io::ErrorKind::ConnectionReset, "the peer broke off the handshake"),
+    }
+}
+
+/// Gives "this host" an address: loopback, or that of a named adapter, which has no loopback.
+async fn concrete(resources: &Arc<Resources>, mut address: SocketAddr) -> Result<SocketAddr> {
+    address.set_ip(match address.ip().to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    });
+    check_scope(address)?;
+    let served = resources.providers.iter().any(|provider| provider.may_reach(address.ip()));
+    let (Some(name), true, false) = (resources.config.device.clone(), address.ip().is_loopback(), served)
+    else {
+        return Ok(address);
+    };
+    let owner = resources.clone();
+    let own_address = move || {
+        let adapter = owner.adapter(&name)?;
+        let port = adapter.active_port(owner.config.port.map(|port| port as u8))?.number;
+        let own = adapter.device().addresses(port)?;
+        let mut own = (own.into_iter().find(|own| own.is_ipv4() == address.is_ipv4()))
+            .ok_or_else(|| unreachable(format!("{name} has no address of this IP version")))?;
+        own.set_port(address.port());
+        Ok(own)
+    };
+    resources.blocking.run(own_address).await
+}
+
+pub(super) fn check_scope(address: SocketAddr) -> Result<()> {
+    match address {
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
+            Err(Error::invalid(format!(
+                "a link-local address needs the scope id of its interface, as in [{}%2]:{}",
+                v6.ip(),
+                v6.port()
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `ip` as a source for `destination`, whose link it shares.
+fn beside(ip: IpAddr, mut destination: SocketAddr) -> SocketAddr {
+    destination.set_ip(ip);
+    destination.set_port(0);
+    destination
+}
+
+/// The local addresses that lead through the configured device, port and GID. It can block.
+fn configured_sources(
+    resources: &Resources,
+    provider: &Provider,
+    routed: Option<(Arc<Adapter>, u8)>,
+    destination: SocketAddr,
+) -> Result<Vec<SocketAddr>> {
+    let mut ports = Vec::from_iter(routed);
+    if ports.is_empty() {
+        let named = resources.config.device.clone();
+        for name in named.map_or_else(|| provider.device_names(), |name| vec![name]) {
+            let adapter = resources.adapter(&name)?;
+            let all = 1..=adapter.device().attributes().ports;
+            let allowed = all.filter(|&port| resources.allows(&name, port));
+            ports.extend(allowed.map(|port| (adapter.clone(), port)));
+        }
+    }
+    let mut sources = Vec::new();
+    for (adapter, port) in ports {
+        let own = adapter.device().addresses(port)?.into_iter();
+        let mut own: Vec<_> = own.filter(|own| own.is_ipv4() == destination.is_ipv4()).collect();
+        // Only on RoCE is a GID an IP address; elsewhere the connection manager has no choice.
+        if let Some(entry) = adapter.configured_gid(port)?
+            && entry.gid_type != GidType::InfiniBand
+            && !provider.may_reach(Ipv4Addr::LOCALHOST.into())
+        {
+            own.retain(|own| own.ip() == entry.gid.to_ip());
+            if own.is_empty() {
+                return Err(Error::invalid(format!(
+                    "{} port {port} has {} at GID index {}, which cannot reach {}",
+                    adapter.device().name(),
+                    entry.gid.to_ip(),
+                    entry.index,
+                    destination.ip()
+                )));
+            }
+        }
+        sources.extend(own);
+    }
+    Ok(sources)
+}
+
+fn unreachable(message: impl Into<String>) -> Error {
+    Error::new(io::ErrorKind::AddrNotAvailable, message)
+}

@@ -1,0 +1,222 @@
+//! The acceptor's side of the handshake.
+
+use super::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, Path, bind::bind, check_user_data, path::unexpected};
+use crate::{
+    Connection, Error, Result,
+    connection::Transport,
+    endpoint::Resources,
+    protocol::{Role, Terms, handshake::Refusal},
+    reactor::{CmEvents, CmStep, DropInBackground},
+};
+use bytes::Bytes;
+use rdma_core::{CmEventKind, CmId, Offer};
+use std::{
+    fmt,
+    future::poll_fn,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
+};
+use tracing::Instrument;
+
+/// A listener whose owner decides on each request, from
+/// [`Endpoint::listen_for_requests`](crate::Endpoint::listen_for_requests).
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> rdma_tokio::Result<()> {
+/// # let endpoint = rdma_tokio::Endpoint::new(Default::default())?;
+/// let mut requests = endpoint.listen_for_requests("127.0.0.1:0").await?;
+/// let address = requests.local_addr();
+/// tokio::spawn(async move {
+///     while let Ok(request) = requests.next().await {
+///         match request.data() {
+///             b"v2" => drop(tokio::spawn(request.accept(b"welcome"))),
+///             _ => drop(request.reject(b"upgrade to v2").await),
+///         }
+///     }
+/// });
+///
+/// let refused = endpoint.connect_with(None, address, b"v1").await.unwrap_err();
+/// assert_eq!(refused.rejection(), Some(&b"upgrade to v2"[..]));
+/// assert_eq!(endpoint.connect_with(None, address, b"v2").await?.peer_data(), b"welcome");
+/// # Ok(())
+/// # }
+/// ```
+pub struct Requests {
+    /// Dropped in place, so that the port is free when the drop returns.
+    pub(super) ids: Vec<CmId>,
+    events: Vec<CmEvents>,
+    address: SocketAddr,
+    /// Why the latest of `events` ended.
+    failure: Option<Error>,
+    pub(super) resources: Arc<Resources>,
+}
+
+impl Requests {
+    pub(crate) async fn bind(resources: Arc<Resources>, address: SocketAddr) -> Result<Self> {
+        let blocking = resources.blocking.clone();
+        let listen = move || {
+            let super::bind::Bound { ids, events, address } = bind(&resources, address)?;
+            tracing::debug!(%address, providers = ids.len(), "listening");
+            Ok(Self { ids, events, address, failure: None, resources })
+        };
+        blocking.run(listen).await
+    }
+
+    /// The address, with the port that was picked.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The next request. Those that are not of this protocol are rejected and never show up here.
+    ///
+    /// # Errors
+    /// If every device that it listened on is gone.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no request.
+    pub async fn next(&mut self) -> Result<Request> {
+        loop {
+            let (id, events, offer) = poll_fn(|cx| self.poll_request(cx)).await?;
+            let peer_addr = id.peer_addr().unwrap_or(self.address);
+            let allowed = id.device().is_some_and(|(name, port)| self.resources.allows(&name, port));
+            let pending = self.resources.blocking.guard((id, events));
+            let refusal = match Terms::decode(&offer.private_data) {
+                Ok(_) if !allowed => Refusal::WrongDevice,
+                Ok((mut terms, data)) => {
+                    terms.read_depth = terms.read_depth.min(offer.initiator_depth).min(offer.responder_resources);
+                    let (data, resources) = (Bytes::copy_from_slice(data), self.resources.clone());
+                    return Ok(Request { pending, terms, data, peer_addr, resources });
+                }
+                Err(cause) => {
+                    tracing::info!(parent: &self.resources.span, %peer_addr, %cause, "rejected a request");
+                    Refusal::BadHello
+                }
+            };
+            // Whoever sent it may be gone already.
+            let _ = refuse(&self.resources, pending, refusal, &[]).await;
+        }
+    }
+
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, CmEvents, Offer)>> {
+        let mut index = 0;
+        while let Some(events) = self.events.get_mut(index) {
+            self.failure = Some(match events.poll_next(cx) {
+                Poll::Ready(Ok(CmStep::Request(id, events, offer))) => {
+                    // The other providers go first next time.
+                    self.events.rotate_left(index + 1);
+                    return Poll::Ready(Ok((id, events, offer)));
+                }
+                Poll::Ready(Ok(CmStep::Other(gone @ CmEventKind::DeviceRemoved))) => unexpected(gone),
+                Poll::Ready(Ok(CmStep::Other(_))) => continue,
+                Poll::Ready(Err(error)) => error,
+                Poll::Pending => {
+                    index += 1;
+                    continue;
+                }
+            });
+            self.events.remove(index);
+        }
+        let failure = self.failure.as_ref().filter(|_| self.events.is_empty());
+        let context = |cause: &Error| cause.context(format_args!("cannot listen on {}", self.address));
+        failure.map_or(Poll::Pending, |cause| Poll::Ready(Err(context(cause))))
+    }
+}
+
+impl fmt::Debug for Requests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Requests").field(&self.address).finish()
+    }
+}
+
+type Pending = DropInBackground<(CmId, CmEvents)>;
+
+/// A peer's request for a connection. Dropping it rejects it.
+pub struct Request {
+    pending: Pending,
+    terms: Terms,
+    data: Bytes,
+    peer_addr: SocketAddr,
+    resources: Arc<Resources>,
+}
+
+impl Request {
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer_addr
+    }
+
+    /// What the peer passed to [`Endpoint::connect_with`](crate::Endpoint::connect_with).
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// Completes the handshake, and passes up to 160 bytes of `data` to the peer. This waits for
+    /// the peer, so run it in a task of its own.
+    ///
+    /// # Errors
+    /// `InvalidInput` for too much data, `TimedOut` if the peer does not finish within
+    /// [`connect_timeout`](crate::Config::connect_timeout), or what the device lacked.
+    pub async fn accept(self, data: &[u8]) -> Result<Connection> {
+        let (peer_addr, span) = (self.peer_addr, self.resources.span.clone());
+        let deadline = self.resources.config.connect_timeout;
+        let accepted = tokio::time::timeout(deadline, self.handshake(data).instrument(span)).await;
+        let unfinished = |_| {
+            let message = format!("the peer did not finish the handshake within {deadline:?}");
+            Err(Error::new(io::ErrorKind::TimedOut, message))
+        };
+        let context = |error: Error| error.context(format_args!("cannot accept {peer_addr}"));
+        accepted.unwrap_or_else(unfinished).map_err(context)
+    }
+
+    async fn handshake(self, data: &[u8]) -> Result<Connection> {
+        check_user_data(data, MAX_ACCEPT_DATA)?;
+        let Self { pending, terms, data: peer_data, resources, .. } = self;
+        let (blocking, data) = (resources.blocking.clone(), data.to_vec());
+        let accept = move || {
+            let give_up = |id: &CmId, error| {
+                let _ = id.reject(&Refusal::NoResources.encode(&[]));
+                error
+            };
+            let (id, events) = pending.into_inner();
+            let (adapter, port) = Path::adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
+            let path = Path { id, events, adapter, port };
+            let mut transport = Transport::new(path, Some(&terms), resources.roster.clone())
+                .map_err(|failed| give_up(&failed.1.id, failed.0.clone()))?;
+            transport.accept(&data).map_err(|error| give_up(transport.id(), error))?;
+            Ok(resources.blocking.guard(transport))
+        };
+        Connection::open(blocking.run(accept).await?, Role::Acceptor, peer_data).await
+    }
+
+    /// Turns the request down, and passes up to 128 bytes of `data` to the peer, which finds them
+    /// in [`Error::rejection`].
+    ///
+    /// # Errors
+    /// `InvalidInput` for too much data; the request is then rejected without it.
+    pub async fn reject(self, data: &[u8]) -> Result<()> {
+        let checked = check_user_data(data, MAX_REJECT_DATA);
+        let data = if checked.is_ok() { data } else { &[] };
+        checked.and(refuse(&self.resources, self.pending, Refusal::Application, data).await)
+    }
+
+    pub(super) async fn reject_as_busy(self) -> Result<()> {
+        refuse(&self.resources, self.pending, Refusal::Busy, &[]).await
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("peer_addr", &self.peer_addr)
+            .field("data", &self.data)
+            .finish_non_exhaustive()
+    }
+}
+
+async fn refuse(resources: &Resources, pending: Pending, reason: Refusal, data: &[u8]) -> Result<()> {
+    let data = reason.encode(data);
+    resources.blocking.run(move || Ok(pending.into_inner().0.reject(&data)?)).await
+}

@@ -1,0 +1,103 @@
+//! A device's registered memory: one shelf for each size of buffer.
+
+use super::{Lease, Shelf, budget::Budget};
+use crate::{Error, Result};
+use parking_lot::{Mutex, RwLock};
+use rdma_core::{Access, MemoryRegion, ProtectionDomain};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::Arc,
+};
+use tokio::runtime::Handle;
+
+const LARGEST_BUFFER: usize = 1 << 31;
+
+/// What the shelves of a pool have in common.
+pub(super) struct Registry {
+    domain: ProtectionDomain,
+    pub runtime: Handle,
+    pub budget: Budget,
+    /// Each block's addresses and local key, by its first address.
+    blocks: RwLock<BTreeMap<usize, (Range<usize>, u32)>>,
+}
+
+/// A registered region that is listed in its registry.
+pub(super) struct Block {
+    pub region: MemoryRegion,
+    registry: Arc<Registry>,
+    /// What it took from the budget.
+    pub charge: usize,
+}
+
+impl Registry {
+    pub fn register(self: &Arc<Self>, length: usize) -> Result<Block> {
+        let region = MemoryRegion::allocate(&self.domain, length, Access::LOCAL_WRITE)?;
+        let start = region.as_ptr().addr();
+        self.blocks.write().insert(start, (start..start + length, region.local_key()));
+        Ok(Block { region, registry: self.clone(), charge: 0 })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.registry.blocks.write().remove(&self.region.as_ptr().addr());
+        self.registry.budget.refund(self.charge);
+    }
+}
+
+pub(crate) struct Pool {
+    registry: Arc<Registry>,
+    shelves: Mutex<BTreeMap<usize, Arc<Shelf>>>,
+    source_key: Option<u32>,
+}
+
+impl Pool {
+    pub fn new(domain: ProtectionDomain, budget: usize, runtime: Handle) -> Self {
+        let attributes = domain.device().attributes();
+        let (budget, source_key) = (Budget::new(budget, attributes.pins_memory), attributes.source_key);
+        let registry = Arc::new(Registry { domain, runtime, budget, blocks: RwLock::default() });
+        Self { registry, shelves: Mutex::default(), source_key }
+    }
+
+    pub fn shelf(&self, buffer_bytes: usize) -> Arc<Shelf> {
+        let new = || Arc::new(Shelf::new(self.registry.clone(), buffer_bytes));
+        self.shelves.lock().entry(buffer_bytes).or_insert_with(new).clone()
+    }
+
+    /// The shelf for a buffer of any length. Sizes are rounded up by at most a quarter, so that
+    /// there are few shelves.
+    pub fn shelf_holding(&self, length: usize) -> Result<Arc<Shelf>> {
+        if length > LARGEST_BUFFER {
+            let message = format!("a buffer holds at most {LARGEST_BUFFER} bytes, not {length}");
+            return Err(Error::invalid(message));
+        }
+        let step = (length.next_power_of_two() / 8).max(512);
+        Ok(self.shelf(length.max(1).next_multiple_of(step)))
+    }
+
+    pub fn try_take_holding(&self, length: usize) -> Option<Lease> {
+        self.shelf_holding(length).ok()?.try_take()
+    }
+
+    /// The key under which the device can read `bytes` where they lie, for as long as they live.
+    #[inline]
+    pub fn key_of(&self, bytes: &[u8]) -> Option<u32> {
+        self.source_key.or_else(|| {
+            let start = bytes.as_ptr().addr();
+            let blocks = self.registry.blocks.read();
+            let (_, (addresses, key)) = blocks.range(..=start).next_back()?;
+            (start + bytes.len() <= addresses.end).then_some(*key)
+        })
+    }
+
+    /// Deregisters the blocks that nobody uses. It can block.
+    pub fn trim(&self) {
+        let shelves: Vec<_> = self.shelves.lock().values().cloned().collect();
+        shelves.iter().for_each(|shelf| shelf.trim());
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.registry.blocks.read().values().map(|(addresses, _)| addresses.len()).sum()
+    }
+}

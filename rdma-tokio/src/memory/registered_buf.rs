@@ -1,0 +1,98 @@
+use super::Lease;
+use bytes::{BufMut, Bytes, buf::UninitSlice};
+use std::{
+    fmt,
+    ops::{Deref, DerefMut, Range},
+};
+
+/// A buffer that the device can read where it lies, from [`Connection::buffer`].
+///
+/// Fill it through [`BufMut`] and [`freeze`](Self::freeze) it. Every connection of the same
+/// endpoint and device then sends or writes those `Bytes`, and slices of them, without a copy.
+/// Peers cannot reach it. Its capacity is fixed.
+///
+/// [`Connection::buffer`]: crate::Connection::buffer
+pub struct RegisteredBuf {
+    lease: Lease,
+    length: usize,
+    capacity: usize,
+}
+
+impl RegisteredBuf {
+    pub(crate) fn new(lease: Lease, capacity: usize) -> Self {
+        Self { capacity: capacity.min(lease.size()), lease, length: 0 }
+    }
+
+    /// The most bytes that it holds.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Empties it for another use.
+    pub fn clear(&mut self) {
+        self.length = 0;
+    }
+
+    /// Makes it immutable and cheap to clone. The memory returns to the pool with the last clone.
+    pub fn freeze(self) -> Bytes {
+        self.lease.freeze(0..self.length)
+    }
+}
+
+impl Lease {
+    /// Hands over `range`, which lies within the buffer, without a copy.
+    pub fn freeze(self, range: Range<usize>) -> Bytes {
+        struct Frozen(Lease, Range<usize>);
+        impl AsRef<[u8]> for Frozen {
+            fn as_ref(&self) -> &[u8] {
+                &self.0.bytes()[self.1.clone()]
+            }
+        }
+        Bytes::from_owner(Frozen(self, range))
+    }
+}
+
+// SAFETY: `chunk_mut` is the part of the buffer between `length` and `capacity`, which is what
+// `remaining_mut` counts, and `length` never passes `capacity`.
+unsafe impl BufMut for RegisteredBuf {
+    fn remaining_mut(&self) -> usize {
+        self.capacity - self.length
+    }
+
+    unsafe fn advance_mut(&mut self, count: usize) {
+        self.length += count.min(self.remaining_mut());
+    }
+
+    fn chunk_mut(&mut self) -> &mut UninitSlice {
+        UninitSlice::new(&mut self.lease.bytes_mut()[self.length..self.capacity])
+    }
+}
+
+impl Deref for RegisteredBuf {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.lease.bytes()[..self.length]
+    }
+}
+
+impl DerefMut for RegisteredBuf {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.lease.bytes_mut()[..self.length]
+    }
+}
+
+impl From<RegisteredBuf> for Bytes {
+    fn from(buffer: RegisteredBuf) -> Self {
+        buffer.freeze()
+    }
+}
+
+impl fmt::Debug for RegisteredBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegisteredBuf")
+            .field("length", &self.length)
+            .field("capacity", &self.capacity)
+            .finish()
+    }
+}

@@ -1,0 +1,200 @@
+//! Registered buffers of one size, cut from blocks that are added on demand.
+
+use super::pool::{Block, Registry};
+use crate::Result;
+use parking_lot::Mutex;
+use rdma_core::Segment;
+use slab::Slab;
+use std::{collections::BTreeSet, ptr, sync::Arc};
+
+const PAGE: usize = 4096;
+/// Blocks grow with the shelf, between these sizes, unless one buffer is larger.
+const FIRST_BLOCK: usize = 272 << 10;
+const FIRST_BLOCK_BUFFERS: usize = 8;
+const LARGEST_BLOCK: usize = 1 << 20;
+
+struct Stocked {
+    block: Block,
+    buffers: usize,
+    free: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Stock {
+    blocks: Slab<Stocked>,
+    /// The blocks that have a free buffer. The lowest is used first, so that the others empty.
+    with_free: BTreeSet<usize>,
+    bytes: usize,
+    /// A block is on its way, or the device has refused one since the last trim.
+    growth_blocked: bool,
+}
+
+pub(crate) struct Shelf {
+    registry: Arc<Registry>,
+    buffer_bytes: usize,
+    stock: Mutex<Stock>,
+}
+
+impl Shelf {
+    pub(super) fn new(registry: Arc<Registry>, buffer_bytes: usize) -> Self {
+        Self { registry, buffer_bytes, stock: Mutex::default() }
+    }
+
+    pub fn buffer_bytes(&self) -> usize {
+        self.buffer_bytes
+    }
+
+    /// A buffer that the caller cannot do without, so the budget does not apply. It can block.
+    pub fn take(self: &Arc<Self>) -> Result<Lease> {
+        let wished = {
+            let mut stock = self.stock.lock();
+            if let Some(lease) = self.lease(&mut stock) {
+                return Ok(lease);
+            }
+            self.next_block(&stock)
+        };
+        let smallest = self.buffer_bytes.next_multiple_of(PAGE);
+        // Near RLIMIT_MEMLOCK, one buffer may fit where a whole block does not.
+        let block = self.registry.register(wished).or_else(|_| self.registry.register(smallest))?;
+        let mut stock = self.stock.lock();
+        self.add(&mut stock, block);
+        Ok(self.lease(&mut stock).expect("a new block has a free buffer"))
+    }
+
+    /// A buffer if one is free.
+    pub fn take_free(self: &Arc<Self>) -> Option<Lease> {
+        self.lease(&mut self.stock.lock())
+    }
+
+    /// A buffer if one is free. If not, the shelf grows in the background, within the budget.
+    #[inline]
+    pub fn try_take(self: &Arc<Self>) -> Option<Lease> {
+        let mut stock = self.stock.lock();
+        let lease = self.lease(&mut stock);
+        let length = self.next_block(&stock);
+        if lease.is_none() && !stock.growth_blocked && self.registry.budget.try_charge(length) {
+            stock.growth_blocked = true;
+            drop(stock);
+            let shelf = self.clone();
+            self.registry.runtime.spawn_blocking(move || shelf.grow(length));
+        }
+        lease
+    }
+
+    fn grow(&self, length: usize) {
+        match self.registry.register(length) {
+            Ok(mut block) => {
+                block.charge = length;
+                let mut stock = self.stock.lock();
+                self.add(&mut stock, block);
+                stock.growth_blocked = false;
+            }
+            Err(error) => {
+                tracing::debug!(%error, "the pool does not grow");
+                self.registry.budget.refund(length);
+            }
+        }
+    }
+
+    fn next_block(&self, stock: &Stock) -> usize {
+        let first = FIRST_BLOCK.min(self.buffer_bytes.saturating_mul(FIRST_BLOCK_BUFFERS));
+        let buffers = (stock.bytes / 4).clamp(first, LARGEST_BLOCK) / self.buffer_bytes;
+        (buffers.max(1) * self.buffer_bytes).next_multiple_of(PAGE)
+    }
+
+    fn add(&self, stock: &mut Stock, block: Block) {
+        let buffers = block.region.size() / self.buffer_bytes;
+        stock.bytes += block.region.size();
+        let free = (0..buffers as u32).rev().collect();
+        let index = stock.blocks.insert(Stocked { block, buffers, free });
+        stock.with_free.insert(index);
+    }
+
+    #[inline]
+    fn lease(self: &Arc<Self>, stock: &mut Stock) -> Option<Lease> {
+        let block = *stock.with_free.first()?;
+        let stocked = &mut stock.blocks[block];
+        let index = stocked.free.pop()?;
+        if stocked.free.is_empty() {
+            stock.with_free.remove(&block);
+        }
+        let region = &stocked.block.region;
+        let address = region.as_ptr().expose_provenance() + index as usize * self.buffer_bytes;
+        Some(Lease { shelf: self.clone(), address, key: region.local_key(), block, index })
+    }
+
+    pub(super) fn trim(&self) {
+        // Declared first, so that the blocks are deregistered after unlocking.
+        let mut unused = Vec::new();
+        let Stock { blocks, with_free, bytes, growth_blocked } = &mut *self.stock.lock();
+        with_free.retain(|&index| {
+            let in_use = blocks[index].free.len() < blocks[index].buffers;
+            if !in_use {
+                *bytes -= blocks[index].block.region.size();
+                unused.push(blocks.remove(index));
+            }
+            in_use
+        });
+        *growth_blocked = false;
+    }
+}
+
+/// The sole use of one registered buffer, until this is dropped. While the device may touch the
+/// buffer, whoever posted it keeps the lease and does not look inside.
+pub(crate) struct Lease {
+    shelf: Arc<Shelf>,
+    address: usize,
+    key: u32,
+    block: usize,
+    index: u32,
+}
+
+impl Lease {
+    /// Up to `length` bytes from `offset`, for a work request.
+    #[inline]
+    pub fn segment(&self, offset: usize, length: usize) -> Segment {
+        let offset = offset.min(self.size());
+        let length = length.min(self.size() - offset) as u32;
+        Segment { address: (self.address + offset) as u64, length, key: self.key }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shelf.buffer_bytes
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the shelf keeps a block mapped while one of its buffers is leased, pages start
+        // zeroed, and no other lease covers these bytes.
+        unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.size()) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let start = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: as in `bytes`, and the lease is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(start, self.size()) }
+    }
+
+    /// Stores `word` as the `index`th 8 bytes, while the device may be reading the others.
+    #[inline]
+    pub fn store_word(&mut self, index: usize, word: [u8; 8]) -> Segment {
+        let offset = index % (self.size() / 8) * 8;
+        // SAFETY: the offset is within the buffer, which is borrowed exclusively.
+        unsafe { ptr::with_exposed_provenance_mut::<[u8; 8]>(self.address + offset).write(word) };
+        self.segment(offset, 8)
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        let Stock { blocks, with_free, .. } = &mut *self.shelf.stock.lock();
+        let free = &mut blocks[self.block].free;
+        if free.is_empty() {
+            with_free.insert(self.block);
+        }
+        free.push(self.index);
+    }
+}

@@ -1,0 +1,201 @@
+//! The private data of a request, an acceptance and a rejection.
+//!
+//! The connection manager pads private data with zeros, so each form carries its own lengths.
+
+use super::sizing::{MAX_BUFFER, MAX_DEPTH, MIN_BUFFER};
+use bytes::{Buf, BufMut};
+use rdma_core::Mtu;
+use std::fmt;
+
+const HELLO_MAGIC: [u8; 4] = *b"RTok";
+const REFUSAL_MAGIC: [u8; 4] = *b"RTno";
+const VERSION: u8 = 1;
+const HELLO_LENGTH: usize = 24;
+const IMMEDIATE_DATA: u8 = 1;
+
+/// One end's upper bounds, or what both ends agreed on as seen from one of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub mtu: Mtu,
+    pub send_depth: u32,
+    pub recv_depth: u32,
+    pub buffer_size: u32,
+    pub max_message_size: u32,
+    pub read_depth: u8,
+    /// Headers travel as immediate data.
+    pub immediate: bool,
+}
+
+/// Why a hello cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BadHello {
+    Foreign,
+    Versions(u8, u8),
+    Field(&'static str),
+}
+
+impl fmt::Display for BadHello {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Foreign => f.write_str("the peer does not speak the rdma-tokio protocol"),
+            Self::Versions(oldest, newest) => write!(
+                f,
+                "the peer speaks protocol versions {oldest} to {newest}, and this end only {VERSION}"
+            ),
+            Self::Field(field) => write!(f, "the peer's handshake has an invalid {field}"),
+        }
+    }
+}
+
+impl Terms {
+    /// Both ends compute the same values, with the depths swapped.
+    pub fn agree(&self, peer: &Self) -> Self {
+        Self {
+            mtu: self.mtu.min(peer.mtu),
+            send_depth: self.send_depth.min(peer.recv_depth),
+            recv_depth: self.recv_depth.min(peer.send_depth),
+            buffer_size: self.buffer_size.min(peer.buffer_size),
+            max_message_size: self.max_message_size.min(peer.max_message_size),
+            read_depth: self.read_depth.min(peer.read_depth),
+            immediate: self.immediate && peer.immediate,
+        }
+    }
+
+    /// `user_data` has been checked against the limit of its direction.
+    pub fn encode(&self, user_data: &[u8]) -> Vec<u8> {
+        let mut hello = HELLO_MAGIC.to_vec();
+        hello.put_slice(&[VERSION, VERSION, HELLO_LENGTH as u8, user_data.len() as u8]);
+        hello.put_u16(self.mtu.bytes() as u16);
+        hello.put_u16(self.send_depth as u16);
+        hello.put_u16(self.recv_depth as u16);
+        hello.put_u8(self.read_depth);
+        hello.put_u8(if self.immediate { IMMEDIATE_DATA } else { 0 });
+        hello.put_u32(self.buffer_size);
+        hello.put_u32(self.max_message_size);
+        hello.put_slice(user_data);
+        hello
+    }
+
+    /// Gives the peer's bounds and its user's data.
+    pub fn decode(hello: &[u8]) -> Result<(Self, &[u8]), BadHello> {
+        let fields = hello.get(..HELLO_LENGTH).and_then(|fixed| fixed.strip_prefix(&HELLO_MAGIC));
+        let mut fields = fields.ok_or(BadHello::Foreign)?;
+        let (oldest, newest) = (fields.get_u8(), fields.get_u8());
+        if !(oldest..=newest).contains(&VERSION) {
+            return Err(BadHello::Versions(oldest, newest));
+        }
+        let (length, user_length) = (usize::from(fields.get_u8()), usize::from(fields.get_u8()));
+        let user_data = hello.get(length..length + user_length).filter(|_| length >= HELLO_LENGTH);
+        let at_least = |value: u32, least, field| match value >= least {
+            true => Ok(value),
+            false => Err(BadHello::Field(field)),
+        };
+        let terms = Self {
+            mtu: Mtu::try_from(u32::from(fields.get_u16())).map_err(|_| BadHello::Field("MTU"))?,
+            send_depth: at_least(fields.get_u16().into(), 1, "send depth")?.min(MAX_DEPTH),
+            recv_depth: at_least(fields.get_u16().into(), 1, "receive depth")?.min(MAX_DEPTH),
+            read_depth: fields.get_u8(),
+            immediate: fields.get_u8() & IMMEDIATE_DATA != 0,
+            buffer_size: at_least(fields.get_u32(), MIN_BUFFER, "buffer size")?.min(MAX_BUFFER),
+            max_message_size: at_least(fields.get_u32(), 1, "message limit")?,
+        };
+        Ok((terms, user_data.ok_or(BadHello::Field("length"))?))
+    }
+}
+
+/// Why a listener turns a request down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Application = 1,
+    BadHello = 2,
+    Busy = 3,
+    NoResources = 4,
+    WrongDevice = 5,
+}
+
+impl Refusal {
+    pub fn encode(self, user_data: &[u8]) -> Vec<u8> {
+        [&REFUSAL_MAGIC, &[self as u8, user_data.len() as u8][..], user_data].concat()
+    }
+
+    pub fn decode(data: &[u8]) -> Option<(Self, &[u8])> {
+        let (&[reason, length], rest) = data.strip_prefix(&REFUSAL_MAGIC)?.split_first_chunk()?;
+        let known =
+            [Self::Application, Self::BadHello, Self::Busy, Self::NoResources, Self::WrongDevice];
+        let reason = known.into_iter().find(|known| *known as u8 == reason)?;
+        Some((reason, rest.get(..length.into())?))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Application => "the listener rejected the request",
+            Self::BadHello => "the listener speaks another version of the protocol",
+            Self::Busy => "the listener's backlog is full",
+            Self::NoResources => "the listener could not set up a connection; its log says why",
+            Self::WrongDevice => "the listener does not serve the device that this address reaches",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HELLO: &[u8] = b"RTok\x01\x01\x18\x03\x04\x00\x00\x10\x01\x00\x08\x01\
+                           \x00\x01\x00\x00\x04\x00\x00\x00hi\0";
+
+    fn terms() -> Terms {
+        Terms {
+            mtu: Mtu::try_from(1024).unwrap(),
+            send_depth: 16,
+            recv_depth: 256,
+            buffer_size: 64 << 10,
+            max_message_size: 64 << 20,
+            read_depth: 8,
+            immediate: true,
+        }
+    }
+
+    fn with_byte(index: usize, value: u8) -> Result<Terms, BadHello> {
+        let mut hello = HELLO.to_vec();
+        hello[index] = value;
+        Terms::decode(&hello).map(|(terms, _)| terms)
+    }
+
+    #[test]
+    fn the_bytes_are_as_the_book_says() {
+        assert_eq!(terms().encode(b"hi\0"), HELLO);
+        assert_eq!(Terms::decode(&[HELLO, &[0; 29]].concat()), Ok((terms(), &b"hi\0"[..])));
+        assert_eq!(Refusal::Busy.encode(b"x\0"), b"RTno\x03\x02x\0");
+        assert_eq!(Refusal::decode(b"RTno\x03\x02x\0\0\0"), Some((Refusal::Busy, &b"x\0"[..])));
+    }
+
+    #[test]
+    fn a_later_version_with_more_fields_and_features_is_understood() {
+        let mut hello = [&HELLO[..24], b"more", b"hi\0"].concat();
+        (hello[5], hello[6], hello[15]) = (9, 28, 0xff);
+        assert_eq!(Terms::decode(&hello), Ok((terms(), &b"hi\0"[..])));
+    }
+
+    #[test]
+    fn bad_hellos_name_their_fault() {
+        assert_eq!(Terms::decode(&[0; 56]), Err(BadHello::Foreign));
+        assert_eq!(Terms::decode(&HELLO[..23]), Err(BadHello::Foreign));
+        assert_eq!(with_byte(4, 2), Err(BadHello::Versions(2, 1)));
+        assert_eq!(with_byte(6, 8), Err(BadHello::Field("length")));
+        assert_eq!(with_byte(7, 4), Err(BadHello::Field("length")));
+        assert_eq!(with_byte(9, 1), Err(BadHello::Field("MTU")));
+        assert_eq!(with_byte(11, 0), Err(BadHello::Field("send depth")));
+        assert_eq!(with_byte(17, 0), Err(BadHello::Field("buffer size")));
+    }
+
+    #[test]
+    fn each_direction_gets_the_smaller_depth() {
+        let peer = Terms { send_depth: 4, recv_depth: 64, mtu: Mtu::MAX, ..terms() };
+        let (ours, theirs) = (terms().agree(&peer), peer.agree(&terms()));
+        assert_eq!((ours.send_depth, ours.recv_depth, ours.mtu.bytes()), (16, 4, 1024));
+        assert_eq!(theirs, Terms { send_depth: 4, recv_depth: 16, ..ours });
+    }
+}

@@ -1,0 +1,138 @@
+//! The receiver's side of flow control: how many receives to keep posted, how large, and when to
+//! tell the peer.
+
+use super::{CONTROL_SLOTS, Fault, header::Grant, sizing};
+
+/// Frames in a row that never exhaust the window before it is halved.
+const CALM_BEFORE_SHRINKING: u32 = 1024;
+/// Small frames in a row before receives become small again.
+const SMALL_BEFORE_SHRINKING: u32 = 64;
+
+/// The two sizes of receive buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Size {
+    Small,
+    Large,
+}
+
+/// The posted receives of one class.
+#[derive(Default)]
+struct Posted {
+    /// The peer has been told of them.
+    announced: u32,
+    owed: u32,
+}
+
+impl Posted {
+    fn total(&self) -> u32 {
+        self.announced + self.owed
+    }
+
+    fn consume(&mut self) -> Result<(), Fault> {
+        let left = self.announced.checked_sub(1);
+        self.announced = left.ok_or(Fault::Violation("a frame for which it held no credit"))?;
+        Ok(())
+    }
+
+    fn announce(&mut self) -> u32 {
+        self.announced += self.owed;
+        std::mem::take(&mut self.owed)
+    }
+}
+
+pub(super) struct Window {
+    depth: u32,
+    /// The data receives to keep posted, up to `depth`.
+    target: u32,
+    threshold: Option<u32>,
+    data: Posted,
+    control: Posted,
+    grant: Grant,
+    calm_frames: u32,
+    /// Receives are large while this is above 0.
+    large_for: u32,
+}
+
+impl Window {
+    /// Starts with the small receives that the handshake implies.
+    pub fn new(depth: u32, threshold: Option<u32>) -> Self {
+        let target = sizing::initial_window(depth);
+        Self {
+            depth,
+            target,
+            threshold,
+            data: Posted { announced: target, owed: 0 },
+            control: Posted { announced: CONTROL_SLOTS, owed: 0 },
+            grant: Grant::default(),
+            calm_frames: 0,
+            large_for: 0,
+        }
+    }
+
+    #[inline]
+    pub fn consume_data(&mut self, blocked: bool, wants_large: bool) -> Result<(), Fault> {
+        self.data.consume()?;
+        self.large_for = match wants_large {
+            true => SMALL_BEFORE_SHRINKING,
+            false => self.large_for.saturating_sub(1),
+        };
+        self.calm_frames += 1;
+        if blocked {
+            self.calm_frames = 0;
+            self.target = (self.target * 2).min(self.depth);
+        } else if self.calm_frames == CALM_BEFORE_SHRINKING {
+            self.calm_frames = 0;
+            self.target = (self.target / 2).max(sizing::initial_window(self.depth));
+        }
+        Ok(())
+    }
+
+    pub fn consume_control(&mut self) -> Result<(), Fault> {
+        self.control.consume()
+    }
+
+    /// The receives that a full window lacks.
+    #[inline]
+    pub fn vacancies(&self) -> u32 {
+        self.target.saturating_sub(self.data.total()) + CONTROL_SLOTS - self.control.total()
+    }
+
+    /// The receive to post next. Control receives are posted even while `withholding`.
+    #[inline]
+    pub fn wanted(&self, withholding: bool) -> Option<Size> {
+        let wanted = self.control.total() < CONTROL_SLOTS
+            || (!withholding && self.data.total() < self.target);
+        wanted.then_some(if self.large_for > 0 { Size::Large } else { Size::Small })
+    }
+
+    #[inline]
+    pub fn posted(&mut self, size: Size) {
+        match self.control.total() < CONTROL_SLOTS {
+            true => self.control.owed += 1,
+            false => self.data.owed += 1,
+        }
+        self.grant.large_run = match size {
+            Size::Large => self.grant.large_run.saturating_add(1),
+            Size::Small => 0,
+        };
+    }
+
+    /// Whether enough data credit is owed for a frame of its own.
+    #[inline]
+    pub fn update_is_due(&self) -> bool {
+        let threshold = self.threshold.unwrap_or(self.target / 2 + 1).clamp(1, self.target);
+        self.data.owed >= threshold || (self.data.owed > 0 && self.data.announced == 0)
+    }
+
+    pub fn control_owed(&self) -> u32 {
+        self.control.owed
+    }
+
+    /// Tells of every posted receive, which is what gives `large_run` its meaning.
+    #[inline]
+    pub fn announce(&mut self) -> Grant {
+        self.grant.data = self.grant.data.wrapping_add(self.data.announce());
+        self.grant.control = self.grant.control.wrapping_add(self.control.announce());
+        self.grant
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps slow verbs (create, register, connect, destroy) off the runtime's workers.
+
+use crate::{Error, Result};
+use std::{
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
+use tokio::{runtime::Handle, sync::Semaphore};
+
+/// A burst of connections would otherwise start hundreds of threads that queue in the kernel.
+const CONCURRENT_CALLS: usize = 8;
+
+/// The endpoint's runtime, and its share of that runtime's blocking threads.
+#[derive(Clone, Debug)]
+pub(crate) struct Blocking {
+    runtime: Handle,
+    turns: Arc<Semaphore>,
+}
+
+impl Blocking {
+    pub fn new(runtime: Handle) -> Self {
+        Self { runtime, turns: Arc::new(Semaphore::new(CONCURRENT_CALLS)) }
+    }
+
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    /// Runs `call` on a blocking thread. Once started, it finishes even if this future is dropped.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.turns.clone().acquire_owned().await;
+        let span = tracing::Span::current();
+        let task = self.runtime.spawn_blocking(move || {
+            let _turn = turn;
+            span.in_scope(call)
+        });
+        task.await.map_err(|_| Error::runtime_gone())?
+    }
+
+    /// Wraps a value whose destructor is slow.
+    pub fn guard<T: Send + 'static>(&self, value: T) -> DropInBackground<T> {
+        DropInBackground { value: Some(value), blocking: self.clone() }
+    }
+}
+
+/// Drops its value on a blocking thread, or in place once the runtime is shutting down.
+#[derive(Debug)]
+pub(crate) struct DropInBackground<T: Send + 'static> {
+    value: Option<T>,
+    blocking: Blocking,
+}
+
+impl<T: Send + 'static> DropInBackground<T> {
+    pub fn into_inner(mut self) -> T {
+        self.value.take().expect("only consuming methods take the value")
+    }
+}
+
+impl<T: Send + 'static> Deref for DropInBackground<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_ref().expect("only consuming methods take the value")
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DropInBackground<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect("only consuming methods take the value")
+    }
+}
+
+impl<T: Send + 'static> Drop for DropInBackground<T> {
+    fn drop(&mut self) {
+        let Some(value) = self.value.take() else { return };
+        let blocking = self.blocking.clone();
+        self.blocking.runtime.spawn(async move {
+            let dropped = blocking.run(move || {
+                drop(value);
+                Ok(())
+            });
+            dropped.await
+        });
+    }
+}

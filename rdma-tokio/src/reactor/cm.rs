@@ -1,0 +1,140 @@
+//! Routes the events of one connection manager channel to the ids that they concern.
+
+use super::source;
+use crate::{Error, Result};
+use parking_lot::Mutex;
+use rdma_core::{CmChannel, CmEventKind, CmId, Offer, Provider};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    task::{Context, Poll},
+};
+use tokio::{runtime::Handle, sync::mpsc};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// More than a connection has in its whole life.
+const EVENTS_PER_CONNECTION: usize = 16;
+
+/// An event of one id.
+pub(crate) enum CmStep {
+    /// A request to a listener. The new id's own events are being collected already.
+    Request(CmId, CmEvents, Offer),
+    Other(CmEventKind),
+}
+
+pub(crate) struct CmRouter {
+    channel: CmChannel,
+    routes: Mutex<Result<HashMap<u64, mpsc::Sender<CmStep>>>>,
+    _stop: DropGuard,
+}
+
+impl CmRouter {
+    pub fn start(runtime: &Handle, provider: &Provider) -> Result<Arc<Self>> {
+        let channel = CmChannel::new(provider)?;
+        let source = source::register(runtime, channel.clone())?;
+        let stop = CancellationToken::new();
+        let routes = Mutex::new(Ok(HashMap::new()));
+        let router = Arc::new(Self { channel, routes, _stop: stop.clone().drop_guard() });
+        let task = RouterTask(Arc::downgrade(&router));
+        runtime.spawn(stop.run_until_cancelled_owned(async move {
+            loop {
+                let event = source::next_event(&source, CmChannel::next_event).await;
+                let Some(router) = task.0.upgrade() else { return };
+                match event {
+                    Ok(event) => router.route(event.id, event.kind),
+                    Err(error) => return router.fail(error),
+                }
+            }
+        }));
+        Ok(router)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.routes.lock().is_err()
+    }
+
+    /// An id for one connection.
+    pub fn create_id(self: &Arc<Self>) -> Result<(CmId, CmEvents)> {
+        self.create_listening_id(EVENTS_PER_CONNECTION)
+    }
+
+    /// An id whose requests are refused while `backlog` of them are unread.
+    pub fn create_listening_id(self: &Arc<Self>, backlog: usize) -> Result<(CmId, CmEvents)> {
+        let id = CmId::new(&self.channel)?;
+        let events = self.subscribe(&id, backlog);
+        Ok((id, events))
+    }
+
+    fn subscribe(self: &Arc<Self>, id: &CmId, capacity: usize) -> CmEvents {
+        let (sender, receiver) = mpsc::channel(capacity);
+        if let Ok(routes) = &mut *self.routes.lock() {
+            routes.insert(id.id(), sender);
+        }
+        CmEvents { router: self.clone(), id: id.id(), receiver }
+    }
+
+    fn route(self: &Arc<Self>, id: u64, kind: CmEventKind) {
+        let step = match kind {
+            CmEventKind::Request(request, offer) => {
+                let events = self.subscribe(&request, EVENTS_PER_CONNECTION);
+                CmStep::Request(request, events, offer)
+            }
+            other => CmStep::Other(other),
+        };
+        let route = self.routes.lock().as_ref().ok().and_then(|routes| routes.get(&id).cloned());
+        if route.is_none_or(|route| route.try_send(step).is_err()) {
+            tracing::debug!(id, "dropped a connection manager event that nobody takes");
+        }
+    }
+
+    fn fail(&self, error: Error) {
+        let mut routes = self.routes.lock();
+        if routes.is_ok() {
+            let senders = std::mem::replace(&mut *routes, Err(error));
+            // A closed channel may drop requests, whose destructors take the lock.
+            drop(routes);
+            drop(senders);
+        }
+    }
+}
+
+/// Tells the waiting ids when the runtime drops the task.
+struct RouterTask(Weak<CmRouter>);
+
+impl Drop for RouterTask {
+    fn drop(&mut self) {
+        if let Some(router) = self.0.upgrade() {
+            router.fail(Error::runtime_gone());
+        }
+    }
+}
+
+/// The events of one id.
+pub(crate) struct CmEvents {
+    router: Arc<CmRouter>,
+    id: u64,
+    receiver: mpsc::Receiver<CmStep>,
+}
+
+impl CmEvents {
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmStep>> {
+        let cause = || self.router.routes.lock().as_ref().err().cloned();
+        let step = self.receiver.poll_recv(cx);
+        step.map(|step| step.ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone)))
+    }
+
+    /// The next event of an id that does not listen.
+    pub async fn next(&mut self) -> Result<CmEventKind> {
+        loop {
+            if let CmStep::Other(kind) = std::future::poll_fn(|cx| self.poll_next(cx)).await? {
+                return Ok(kind);
+            }
+        }
+    }
+}
+
+impl Drop for CmEvents {
+    fn drop(&mut self) {
+        let _sender = self.router.routes.lock().as_mut().ok().map(|routes| routes.remove(&self.id));
+    }
+}

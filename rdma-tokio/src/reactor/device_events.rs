@@ -1,0 +1,30 @@
+//! Reads a device's asynchronous events.
+
+use super::source;
+use crate::Result;
+use rdma_core::{Device, DeviceEvent};
+use tokio::runtime::Handle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// Calls `handle` for each event until the guard is dropped. A device that can no longer be read
+/// has been removed, which counts as fatal.
+pub(crate) fn watch_device(
+    runtime: &Handle,
+    device: Device,
+    handle: impl Fn(DeviceEvent) + Send + 'static,
+) -> Result<DropGuard> {
+    let source = source::register(runtime, device)?;
+    let stop = CancellationToken::new();
+    runtime.spawn(stop.clone().run_until_cancelled_owned(async move {
+        loop {
+            match source::next_event(&source, Device::next_event).await {
+                Ok(event) => handle(event),
+                Err(error) => {
+                    tracing::debug!(%error, "a device gives no more events");
+                    return handle(DeviceEvent::Fatal);
+                }
+            }
+        }
+    }));
+    Ok(stop.drop_guard())
+}

@@ -1,0 +1,156 @@
+//! The task that owns one completion channel. It alone arms the queue, sleeps and spins.
+
+use super::{
+    SharedQueue,
+    source::{self, Source},
+    spin::SpinPolicy,
+};
+use crate::{Config, Error, Result, WaitMode};
+use rdma_core::CompletionChannel;
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+use tokio::{io::unix::AsyncFd, runtime::Handle, task::yield_now};
+
+/// Empty polls between two yields: a few microseconds, which is all that other tasks wait.
+const POLLS_PER_TURN: usize = 64;
+
+pub(super) fn spawn(
+    runtime: &Handle,
+    channel: CompletionChannel,
+    queue: Arc<SharedQueue>,
+    config: &Config,
+) -> Result<()> {
+    let channel = source::register(runtime, channel)?;
+    let mut driver = Driver { queue, channel, armed: false };
+    let (mode, policy) = (config.wait_mode, SpinPolicy::new(config.spin_time));
+    runtime.spawn(async move {
+        let Err(error) = match mode {
+            WaitMode::Events => driver.run_on_events().await,
+            WaitMode::Poll => driver.run_polling().await,
+            WaitMode::Adaptive => driver.run_adaptively(policy).await,
+        };
+        driver.queue.fail(error);
+    });
+    Ok(())
+}
+
+type Forever = Result<std::convert::Infallible>;
+
+struct Driver {
+    queue: Arc<SharedQueue>,
+    channel: AsyncFd<Source<CompletionChannel>>,
+    /// An event has been asked for and not yet read.
+    armed: bool,
+}
+
+impl Driver {
+    async fn run_on_events(&mut self) -> Forever {
+        loop {
+            self.arm_and_drain().await?;
+            self.sleep().await?;
+        }
+    }
+
+    async fn run_polling(&mut self) -> Forever {
+        loop {
+            self.take_turn().await?;
+        }
+    }
+
+    async fn run_adaptively(&mut self, mut policy: SpinPolicy) -> Forever {
+        loop {
+            while policy.should_spin() {
+                let paid_off = self.spin(&policy).await?;
+                policy.record_spin(paid_off);
+                if !paid_off {
+                    break;
+                }
+            }
+            self.arm_and_drain().await?;
+            let asleep = Instant::now();
+            if self.sleep().await? {
+                policy.record_sleep(asleep.elapsed());
+            }
+        }
+    }
+
+    /// Says whether a completion came within the spin time.
+    async fn spin(&mut self, policy: &SpinPolicy) -> Result<bool> {
+        let (started, seen) = (Instant::now(), self.queue.completions());
+        loop {
+            self.take_turn().await?;
+            if self.queue.completions() != seen {
+                return Ok(true);
+            }
+            if started.elapsed() >= policy.spin_time() {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Polls until there is work for another task, or for a short while, and then lets others run.
+    async fn take_turn(&mut self) -> Result<()> {
+        self.attend()?;
+        for _ in 0..POLLS_PER_TURN {
+            let polled = self.queue.poll();
+            if polled.woke || polled.more {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        // A task that was woken here waits in this worker's LIFO slot until the driver yields.
+        yield_now().await;
+        Ok(())
+    }
+
+    /// Arming covers only later completions, so the queue is emptied after it.
+    async fn arm_and_drain(&mut self) -> Result<()> {
+        self.attend()?;
+        if !self.armed {
+            self.queue.completion_queue().arm()?;
+            self.armed = true;
+        }
+        while self.queue.poll().more {
+            yield_now().await;
+            self.attend()?;
+        }
+        Ok(())
+    }
+
+    fn attend(&self) -> Result<()> {
+        self.queue.resume_deferred();
+        self.queue.failure().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Says whether it was a completion event that ended the sleep.
+    async fn sleep(&mut self) -> Result<bool> {
+        poll_fn(|cx| match self.poll_event(cx) {
+            Poll::Pending if self.queue.needs_driver(cx.waker()) => Poll::Ready(Ok(false)),
+            event => event.map_ok(|()| true),
+        })
+        .await
+    }
+
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        loop {
+            let ready = ready!(self.channel.poll_read_ready(cx));
+            // One arming gives one event, so the read below always empties the descriptor.
+            ready.map_err(|_| Error::runtime_gone())?.clear_ready();
+            if self.channel.get_ref().0.next_event()?.is_some() {
+                self.armed = false;
+                self.queue.count_wakeup();
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.queue.fail(Error::runtime_gone());
+    }
+}

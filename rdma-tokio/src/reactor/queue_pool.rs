@@ -1,0 +1,193 @@
+//! Admission to a device's completion queues. Every owner reserves its worst case before its queue
+//! pair exists, so no queue can overrun, and none is ever resized.
+
+use super::{Handler, SharedQueue, Slot, driver};
+use crate::{Config, Error, Result, Stats, protocol::sizing};
+use parking_lot::Mutex;
+use rdma_core::{CompletionChannel, CompletionQueue, Device};
+use std::sync::Arc;
+use tokio::runtime::Handle;
+
+/// With this many owners on every queue, a worker that has no queue yet gets one.
+const OWNERS_BEFORE_SPREADING: u32 = 4;
+
+struct Tenancy {
+    queue: Arc<SharedQueue>,
+    entries: u32,
+    reserved: u32,
+    owners: u32,
+}
+
+#[derive(Default)]
+struct Ledger {
+    open: Vec<Tenancy>,
+    opened: u32,
+    /// The counters of queues that have been closed.
+    closed: Stats,
+}
+
+pub(crate) struct QueuePool {
+    device: Device,
+    config: Arc<Config>,
+    runtime: Handle,
+    ledger: Mutex<Ledger>,
+    /// Held while a queue is created, so that a burst of connections opens one and not many.
+    admitting: Mutex<()>,
+}
+
+impl QueuePool {
+    pub fn new(device: Device, config: Arc<Config>, runtime: Handle) -> Self {
+        Self { device, config, runtime, ledger: Mutex::default(), admitting: Mutex::default() }
+    }
+
+    /// The entries that a new queue is asked for.
+    pub fn entries_per_queue(&self) -> u32 {
+        sizing::queue_entries(&self.config, self.device.attributes().max_cq_entries)
+    }
+
+    /// Reserves room for `entries` outstanding work requests. It can block.
+    pub fn reserve(self: &Arc<Self>, entries: u32) -> Result<Reservation> {
+        let _admitting = self.admitting.lock();
+        let queue = match self.share(entries) {
+            Some(queue) => queue,
+            None => self.open(entries)?,
+        };
+        let slot = queue.claim().expect("owners are counted against the number of slots");
+        Ok(Reservation { pool: self.clone(), queue, slot, entries })
+    }
+
+    fn share(&self, entries: u32) -> Option<Arc<SharedQueue>> {
+        let owner_limit = match self.config.cq_entries {
+            Some(_) => SharedQueue::MAX_OWNERS,
+            None => self.config.connections_per_cq.min(SharedQueue::MAX_OWNERS),
+        };
+        let mut ledger = self.ledger.lock();
+        let idle_workers = ledger.open.len() < self.runtime.metrics().num_workers();
+        let has_room = |tenancy: &&mut Tenancy| {
+            tenancy.owners < owner_limit
+                && entries <= tenancy.entries - tenancy.reserved
+                && tenancy.queue.failure().is_none()
+        };
+        let emptiest = ledger.open.iter_mut().filter(has_room).min_by_key(|open| open.owners)?;
+        if idle_workers && emptiest.owners >= OWNERS_BEFORE_SPREADING {
+            return None;
+        }
+        emptiest.owners += 1;
+        emptiest.reserved += entries;
+        Some(emptiest.queue.clone())
+    }
+
+    fn open(&self, reserved: u32) -> Result<Arc<SharedQueue>> {
+        let attributes = self.device.attributes();
+        let entries = self.entries_per_queue().max(reserved);
+        if entries > attributes.max_cq_entries {
+            return Err(Error::invalid(format!(
+                "the queue depths need {reserved} completion queue entries, and {} has at most {}",
+                self.device.name(),
+                attributes.max_cq_entries
+            )));
+        }
+        let vector = self.ledger.lock().opened % attributes.completion_vectors.max(1);
+        let channel = CompletionChannel::new(&self.device)?;
+        let queue = CompletionQueue::new(&channel, entries, vector)?;
+        let (device, granted) = (self.device.name(), queue.capacity());
+        tracing::debug!(device, requested = entries, granted, vector, "opened a completion queue");
+        let queue = Arc::new(SharedQueue::new(queue));
+        driver::spawn(&self.runtime, channel, queue.clone(), &self.config)?;
+        let mut ledger = self.ledger.lock();
+        ledger.opened = ledger.opened.wrapping_add(1);
+        ledger.open.push(Tenancy { queue: queue.clone(), entries, reserved, owners: 1 });
+        Ok(queue)
+    }
+
+    fn release(&self, queue: &Arc<SharedQueue>, entries: u32) {
+        let mut ledger = self.ledger.lock();
+        let Some(index) = ledger.open.iter().position(|open| Arc::ptr_eq(&open.queue, queue))
+        else {
+            return;
+        };
+        // One queue is kept, so that a client that reconnects does not create one each time.
+        let spare = ledger.open.len() > 1 || queue.failure().is_some();
+        let tenancy = &mut ledger.open[index];
+        tenancy.owners -= 1;
+        tenancy.reserved -= entries;
+        if tenancy.owners == 0 && spare {
+            ledger.open.swap_remove(index);
+            ledger.closed.wakeups += queue.wakeups();
+            ledger.closed.completions += queue.completions();
+            drop(ledger);
+            queue.fail(closed());
+        }
+    }
+
+    /// Fails the queue with this id, or all of them.
+    pub fn fail(&self, id: Option<u64>, error: &Error) {
+        let queues: Vec<_> = self.ledger.lock().open.iter().map(|open| open.queue.clone()).collect();
+        for queue in queues {
+            if id.is_none_or(|id| id == queue.completion_queue().id()) {
+                queue.fail(error.clone());
+            }
+        }
+    }
+
+    /// Adds the figures of one queue, or of all.
+    pub fn add_stats(&self, only: Option<&Arc<SharedQueue>>, stats: &mut Stats) {
+        let ledger = self.ledger.lock();
+        if only.is_none() {
+            stats.add(&ledger.closed);
+        }
+        for open in &ledger.open {
+            if only.is_none_or(|only| Arc::ptr_eq(only, &open.queue)) {
+                stats.completion_queues += 1;
+                stats.cq_entries_requested += u64::from(open.entries);
+                stats.cq_entries_granted += u64::from(open.queue.completion_queue().capacity());
+                stats.cq_entries_reserved += u64::from(open.reserved);
+                stats.wakeups += open.queue.wakeups();
+                stats.completions += open.queue.completions();
+            }
+        }
+    }
+}
+
+impl Drop for QueuePool {
+    fn drop(&mut self) {
+        self.fail(None, &closed());
+    }
+}
+
+fn closed() -> Error {
+    Error::new(std::io::ErrorKind::NotConnected, "the completion queue is closed")
+}
+
+/// A slot and room on a completion queue. Drop it after destroying the queue pair, and not under
+/// the owner's lock.
+pub(crate) struct Reservation {
+    pool: Arc<QueuePool>,
+    queue: Arc<SharedQueue>,
+    slot: Slot,
+    entries: u32,
+}
+
+impl Reservation {
+    pub fn queue(&self) -> &Arc<SharedQueue> {
+        &self.queue
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.slot
+    }
+
+    /// Routes the slot's completions to `owner`, which is kept alive until this is dropped.
+    pub fn attach(&self, owner: Arc<dyn Handler>) {
+        self.queue.attach(self.slot, owner);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.queue.release(self.slot);
+        // What the queue pair left behind takes up room until it is polled.
+        self.queue.drain();
+        self.pool.release(&self.queue, self.entries);
+    }
+}

@@ -1,0 +1,104 @@
+//! Routes completions to their owners. A work request's id is 16 bits of slot, 16 bits of
+//! generation and 32 bits that belong to the owner.
+
+use std::collections::VecDeque;
+
+/// One owner's place on a completion queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    index: u16,
+    generation: u16,
+}
+
+impl Slot {
+    /// The id under which the completion for `tag` comes back to this owner.
+    #[inline]
+    pub fn request_id(self, tag: u32) -> u64 {
+        u64::from(self.index) << 48 | u64::from(self.generation) << 32 | u64::from(tag)
+    }
+
+    #[inline]
+    pub(super) fn of(request_id: u64) -> Self {
+        Self { index: (request_id >> 48) as u16, generation: (request_id >> 32) as u16 }
+    }
+}
+
+/// The owner's part of a request id.
+#[inline]
+pub(crate) fn tag_of(request_id: u64) -> u32 {
+    request_id as u32
+}
+
+struct Entry<T> {
+    generation: u16,
+    owner: Option<T>,
+}
+
+pub(super) struct Slots<T> {
+    entries: Vec<Entry<T>>,
+    /// Reused oldest first, so that a generation comes round as late as possible.
+    vacant: VecDeque<u16>,
+}
+
+impl<T> Slots<T> {
+    pub const LIMIT: u32 = 1 << 16;
+
+    pub fn new() -> Self {
+        Self { entries: Vec::new(), vacant: VecDeque::new() }
+    }
+
+    pub fn claim(&mut self) -> Option<Slot> {
+        let index = match self.vacant.pop_front() {
+            Some(index) => index,
+            None => {
+                let index = u16::try_from(self.entries.len()).ok()?;
+                self.entries.push(Entry { generation: 0, owner: None });
+                index
+            }
+        };
+        Some(Slot { index, generation: self.entries[usize::from(index)].generation })
+    }
+
+    pub fn attach(&mut self, slot: Slot, owner: T) {
+        self.entries[usize::from(slot.index)].owner = Some(owner);
+    }
+
+    pub fn release(&mut self, slot: Slot) -> Option<T> {
+        let entry = &mut self.entries[usize::from(slot.index)];
+        entry.generation = entry.generation.wrapping_add(1);
+        self.vacant.push_back(slot.index);
+        entry.owner.take()
+    }
+
+    /// `None` for a former owner: some devices leave a destroyed queue pair's completions behind.
+    #[inline]
+    pub fn owner(&self, slot: Slot) -> Option<&T> {
+        let entry = self.entries.get(usize::from(slot.index))?;
+        entry.owner.as_ref().filter(|_| entry.generation == slot.generation)
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().filter_map(|entry| entry.owner.as_ref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_former_owners_completion_does_not_reach_the_next_owner() {
+        let mut slots = Slots::new();
+        let former = slots.claim().unwrap();
+        slots.attach(former, "former");
+        let stale_id = former.request_id(7);
+        assert_eq!(slots.release(former), Some("former"));
+
+        let next = slots.claim().unwrap();
+        slots.attach(next, "next");
+        assert_eq!(next.index, former.index);
+        assert_eq!(slots.owner(Slot::of(stale_id)), None);
+        assert_eq!(slots.owner(Slot::of(next.request_id(7))), Some(&"next"));
+        assert_eq!(tag_of(next.request_id(u32::MAX)), u32::MAX);
+    }
+}

@@ -1,0 +1,94 @@
+//! Decides whether spinning is worth its CPU time. It has no clock of its own.
+
+use std::time::Duration;
+
+const MAX_SCORE: u32 = 16;
+/// A wasted spin costs the whole spin time, and a good one saves only a wake-up.
+const MISS_PENALTY: u32 = 4;
+const MIN_PATIENCE: u32 = 4;
+const MAX_PATIENCE: u32 = 1024;
+
+pub(super) struct SpinPolicy {
+    spin_time: Duration,
+    /// Spinning goes on while this is above 0.
+    score: u32,
+    short_sleeps: u32,
+    /// The short sleeps in a row after which spinning is tried again. On one core sleeps are short
+    /// and yet spinning never pays, so every failed try doubles this.
+    patience: u32,
+}
+
+impl SpinPolicy {
+    pub fn new(spin_time: Duration) -> Self {
+        Self { spin_time, score: 0, short_sleeps: 0, patience: MIN_PATIENCE }
+    }
+
+    pub fn spin_time(&self) -> Duration {
+        self.spin_time
+    }
+
+    pub fn should_spin(&self) -> bool {
+        self.score > 0
+    }
+
+    pub fn record_spin(&mut self, paid_off: bool) {
+        self.score = match paid_off {
+            true => (self.score + 1).min(MAX_SCORE),
+            false => self.score.saturating_sub(MISS_PENALTY),
+        };
+        match self.score {
+            0 => self.patience = (self.patience * 2).min(MAX_PATIENCE),
+            MAX_SCORE => self.patience = MIN_PATIENCE,
+            _ => {}
+        }
+    }
+
+    pub fn record_sleep(&mut self, length: Duration) {
+        // A sleep includes the wake-up that spinning would save, hence twice the spin time.
+        let short = length / 2 < self.spin_time;
+        self.short_sleeps = if short { self.short_sleeps + 1 } else { 0 };
+        if self.short_sleeps >= self.patience {
+            self.short_sleeps = 0;
+            self.score = self.score.max(1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SPIN: Duration = Duration::from_micros(50);
+
+    /// How many of `waits` spin, if each takes `gap` and spinning gives `pays_off`.
+    fn spins(policy: &mut SpinPolicy, waits: u32, gap: Duration, pays_off: bool) -> usize {
+        let wait = |_: &u32| {
+            let spins = policy.should_spin();
+            if spins {
+                policy.record_spin(pays_off);
+            }
+            if !(spins && pays_off) {
+                policy.record_sleep(gap);
+            }
+            spins
+        };
+        (0..waits).filter(wait).count()
+    }
+
+    #[test]
+    fn a_busy_queue_spins_and_stops_soon_after_the_load_does() {
+        let mut policy = SpinPolicy::new(SPIN);
+        assert!(spins(&mut policy, 1000, SPIN / 2, true) > 990);
+        assert!(spins(&mut policy, 1000, SPIN * 20, false) <= 4);
+    }
+
+    #[test]
+    fn short_sleeps_on_one_core_rarely_spin() {
+        assert!(spins(&mut SpinPolicy::new(SPIN), 10_000, SPIN / 2, false) < 20);
+    }
+
+    #[test]
+    fn a_spin_time_of_zero_never_spins() {
+        assert_eq!(spins(&mut SpinPolicy::new(Duration::ZERO), 1000, Duration::ZERO, true), 0);
+    }
+}
