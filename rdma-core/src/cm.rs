@@ -163,6 +163,8 @@ impl CmId {
 
     /// Binds to `address` and listens. Requests past `backlog` unread ones may be dropped. An
     /// address that the provider does not serve gives [`io::ErrorKind::AddrNotAvailable`].
+    ///
+    /// `[::]` takes only IPv6, because not every transport can make it take IPv4 too.
     pub fn listen(&self, address: SocketAddr, backlog: u32) -> Result<()> {
         self.ops
             .listen(address, backlog)

@@ -31,7 +31,7 @@ fn check_overlaps() {
         "0.0.0.0:7",
         "[::]:7",
     ];
-    let overlap = ["x..xx", ".x.xx", "..x.x", "xx.xx", "xxxxx"];
+    let overlap = ["x..x.", ".x.x.", "..x.x", "xx.x.", "..x.x"];
     for (first, row) in addresses.iter().zip(overlap) {
         let _holder = listen(&device, first, 1).unwrap();
         for (second, mark) in addresses.iter().zip(row.chars()) {
@@ -50,7 +50,11 @@ fn wildcards_serve_their_families() {
     let refused = call(&plan, "[::1]:4");
     expect_event!(refused.cm(), CmEventKind::Rejected(Rejection::NoListener));
 
-    let all = listen(&plan.host.device, "[::]:6", 1).unwrap();
+    let v6 = listen(&plan.host.device, "[::]:6", 1).unwrap();
+    let refused = call(&plan, "127.0.0.1:6");
+    expect_event!(refused.cm(), CmEventKind::Rejected(Rejection::NoListener));
+
+    let v4 = listen(&plan.host.device, "0.0.0.0:6", 1).unwrap();
     for (dialled, reached) in [
         ("[::1]:6", "[::1]:6"),
         ("127.0.0.9:6", "127.0.0.9:6"),
@@ -58,7 +62,8 @@ fn wildcards_serve_their_families() {
         ("[::ffff:127.0.0.1]:6", "127.0.0.1:6"),
     ] {
         let _client = call(&plan, dialled);
-        assert_eq!(all.request().0.address(), reached.parse().unwrap());
+        let listener = if reached.starts_with('[') { &v6 } else { &v4 };
+        assert_eq!(listener.request().0.address(), reached.parse().unwrap());
     }
 }
 

@@ -139,11 +139,17 @@ impl CmId {
         Ok(link.initiator_depth)
     }
 
-    fn set_option(&self, option: libc::c_uint, mut value: u8) -> io::Result<()> {
+    fn set_option<T>(&self, option: libc::c_uint, mut value: T) -> io::Result<()> {
         let (cm, id, value) = (&self.library.cm, self.handle.get(), (&raw mut value).cast());
-        // SAFETY: the id is alive, and the value has the one byte given.
+        // SAFETY: the id is alive, and the value has the size given.
         returned(unsafe {
-            cm.rdma_set_option(id, RDMA_OPTION_ID as c_int, option as c_int, value, 1)
+            cm.rdma_set_option(
+                id,
+                RDMA_OPTION_ID as c_int,
+                option as c_int,
+                value,
+                size_of::<T>(),
+            )
         })
     }
 }
@@ -153,6 +159,7 @@ impl CmIdOps for CmId {
         if !address.ip().is_unspecified() {
             check_served(address)?;
         }
+        self.set_option(RDMA_OPTION_ID_AFONLY, 1 as c_int)?;
         let (cm, id) = (&self.library.cm, self.handle.get());
         let address = SockaddrStorage::from(address);
         // To the kernel, 0 is the largest backlog.

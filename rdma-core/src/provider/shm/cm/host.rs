@@ -45,16 +45,11 @@ pub(super) fn specified(address: IpAddr) -> IpAddr {
 
 /// The addresses whose listeners serve `destination`, best first.
 pub(super) fn serving(destination: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let any_v4 = destination
-        .is_ipv4()
-        .then_some(Ipv4Addr::UNSPECIFIED.into());
-    [
-        Some(destination),
-        any_v4,
-        Some(Ipv6Addr::UNSPECIFIED.into()),
-    ]
-    .into_iter()
-    .flatten()
+    let any = match destination {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    [destination, any].into_iter()
 }
 
 /// The ports of Linux's ephemeral range, from a random one on.

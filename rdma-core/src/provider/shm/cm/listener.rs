@@ -110,10 +110,10 @@ fn bind_any_port(node: &Node, address: &mut SocketAddr) -> io::Result<(OwnedFd, 
 fn bind(model: &Model, address: SocketAddr) -> io::Result<(OwnedFd, OwnedFd)> {
     let (ip, port) = (address.ip(), address.port());
     let (class, rivals): (_, &[_]) = match (ip.is_ipv4(), ip.is_unspecified()) {
-        (true, false) => ("v4", &["all-v4", "all"]),
-        (true, true) => ("all-v4", &["v4", "all"]),
-        (false, false) => ("v6", &["all"]),
-        (false, true) => ("all", &["v4", "v6", "all-v4"]),
+        (true, false) => ("v4", &["all-v4"]),
+        (true, true) => ("all-v4", &["v4"]),
+        (false, false) => ("v6", &["all-v6"]),
+        (false, true) => ("all-v6", &["v6"]),
     };
     let names = |class: &'static str| {
         let count = if class.starts_with("all") { 1 } else { CLAIMS };
