@@ -46,7 +46,11 @@ impl Adapter {
         let runtime = blocking.runtime();
         let device = Device::open(name)?;
         let domain = ProtectionDomain::new(&device)?;
-        let queues = Arc::new(QueuePool::new(device.clone(), config.clone(), runtime.clone()));
+        let queues = Arc::new(QueuePool::new(
+            device.clone(),
+            config.clone(),
+            runtime.clone(),
+        ));
         let failed = Arc::new(AtomicBool::new(false));
         let watcher = Watcher {
             name: name.to_owned(),
@@ -98,24 +102,35 @@ impl Adapter {
 
     /// The GID that the settings force on this port, if they do.
     pub fn configured_gid(&self, port: u8) -> Result<Option<GidEntry>> {
-        let Some(index) = self.config.gid_index else { return Ok(None) };
+        let Some(index) = self.config.gid_index else {
+            return Ok(None);
+        };
         let table = self.device().gids(port)?;
-        let entry = table.iter().find(|entry| entry.index == index).ok_or_else(|| {
-            let describe = |entry: &GidEntry| {
-                format!("{} ({}, {:?})", entry.index, entry.gid.to_ip(), entry.gid_type)
-            };
-            Error::invalid(format!(
-                "{} port {port} has no GID at index {index}; valid values are {}",
-                self.device().name(),
-                table.iter().map(describe).collect::<Vec<_>>().join(", ")
-            ))
-        })?;
+        let entry = table
+            .iter()
+            .find(|entry| entry.index == index)
+            .ok_or_else(|| {
+                let describe = |entry: &GidEntry| {
+                    format!(
+                        "{} ({}, {:?})",
+                        entry.index,
+                        entry.gid.to_ip(),
+                        entry.gid_type
+                    )
+                };
+                Error::invalid(format!(
+                    "{} port {port} has no GID at index {index}; valid values are {}",
+                    self.device().name(),
+                    table.iter().map(describe).collect::<Vec<_>>().join(", ")
+                ))
+            })?;
         Ok(Some(*entry))
     }
 
     /// Shelves follow this end's setting, so that peers cannot multiply them.
     pub fn shelf(&self, size: Size) -> Arc<Shelf> {
-        self.pool.shelf(sizing::buffer_bytes(size, self.config.buffer_size as u32))
+        self.pool
+            .shelf(sizing::buffer_bytes(size, self.config.buffer_size as u32))
     }
 
     /// The send buffers that all connections share, if that is the setting. It can block.
@@ -124,7 +139,10 @@ impl Adapter {
             return Ok(None);
         }
         let mut current = self.global_send_queue.lock();
-        let buffers = self.config.global_send_buffers.min(self.queues.entries_per_queue());
+        let buffers = self
+            .config
+            .global_send_buffers
+            .min(self.queues.entries_per_queue());
         let create = || GlobalSendQueue::new(&self.shelf(Size::Large), buffers);
         let queue = current.upgrade().map_or_else(create, Ok)?;
         *current = Arc::downgrade(&queue);
@@ -134,11 +152,16 @@ impl Adapter {
     /// Takes a read depth of 1 to `wished`, leaving most of the device's budget to others.
     pub fn share_reads(self: &Arc<Self>, wished: u32) -> ReadShare {
         let attributes = self.device().attributes();
-        let most = attributes.max_initiator_depth.min(attributes.max_responder_resources);
+        let most = attributes
+            .max_initiator_depth
+            .min(attributes.max_responder_resources);
         let mut left = self.responder_resources.lock();
         let depth = (*left / 4).min(wished.into()).min(most.into()).max(1);
         *left -= depth;
-        ReadShare { adapter: self.clone(), depth: depth as u8 }
+        ReadShare {
+            adapter: self.clone(),
+            depth: depth as u8,
+        }
     }
 }
 
@@ -172,7 +195,11 @@ impl Watcher {
         };
         match event {
             DeviceEvent::CompletionQueueError(queue) => {
-                fail(Some(queue), io::ErrorKind::ConnectionAborted, "a completion queue of");
+                fail(
+                    Some(queue),
+                    io::ErrorKind::ConnectionAborted,
+                    "a completion queue of",
+                );
             }
             DeviceEvent::Fatal => {
                 self.failed.store(true, Ordering::Relaxed);

@@ -71,11 +71,15 @@ impl Endpoint {
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
         let runtime = Handle::try_current().map_err(|_| {
-            Error::invalid("an endpoint must be created inside a tokio runtime, as in #[tokio::main]")
+            Error::invalid(
+                "an endpoint must be created inside a tokio runtime, as in #[tokio::main]",
+            )
         })?;
         let device = config.device.as_deref();
         let resources = Resources {
-            providers: device.map_or(Ok(Provider::all()), |name| Provider::of_device(name).map(|one| vec![one]))?,
+            providers: device.map_or(Ok(Provider::all()), |name| {
+                Provider::of_device(name).map(|one| vec![one])
+            })?,
             span: tracing::info_span!("endpoint", device),
             blocking: Blocking::new(runtime),
             config: Arc::new(config),
@@ -108,7 +112,8 @@ impl Endpoint {
     /// # Errors
     /// As for `listen`.
     pub async fn listen_for_requests(&self, address: impl ToSocketAddrs) -> Result<Requests> {
-        self.first_that_works(address, |address| Requests::bind(self.0.clone(), address)).await
+        self.first_that_works(address, |address| Requests::bind(self.0.clone(), address))
+            .await
     }
 
     /// Connects to the first of `address`'s addresses that answers.
@@ -131,7 +136,11 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`connect`](Self::connect).
-    pub async fn connect_from(&self, source: IpAddr, address: impl ToSocketAddrs) -> Result<Connection> {
+    pub async fn connect_from(
+        &self,
+        source: IpAddr,
+        address: impl ToSocketAddrs,
+    ) -> Result<Connection> {
         self.connect_with(Some(source), address, &[]).await
     }
 
@@ -146,7 +155,10 @@ impl Endpoint {
         address: impl ToSocketAddrs,
         data: &[u8],
     ) -> Result<Connection> {
-        self.first_that_works(address, |address| manager::connect(&self.0, source, address, data)).await
+        self.first_that_works(address, |address| {
+            manager::connect(&self.0, source, address, data)
+        })
+        .await
     }
 
     /// The counters of all connections, past and present, and of the shared queues and memory.
@@ -171,20 +183,35 @@ impl Endpoint {
     ) -> Result<impl Stream<Item = (String, DeviceEvent)> + Send + Unpin + use<>> {
         let (resources, receiver) = (self.0.clone(), self.0.events.subscribe());
         let open_all = move || {
-            let all = || resources.providers.iter().flat_map(Provider::device_names).collect();
-            let names = resources.config.device.clone().map_or_else(all, |name| vec![name]);
-            names.iter().try_for_each(|name| resources.adapter(name).map(drop))
+            let all = || {
+                resources
+                    .providers
+                    .iter()
+                    .flat_map(Provider::device_names)
+                    .collect()
+            };
+            let names = resources
+                .config
+                .device
+                .clone()
+                .map_or_else(all, |name| vec![name]);
+            names
+                .iter()
+                .try_for_each(|name| resources.adapter(name).map(drop))
         };
         self.0.blocking.run(open_all).await?;
-        Ok(Box::pin(futures::stream::unfold(receiver, async |mut receiver| {
-            loop {
-                match receiver.recv().await {
-                    Ok(event) => return Some((event, receiver)),
-                    Err(RecvError::Lagged(_)) => {}
-                    Err(RecvError::Closed) => return None,
+        Ok(Box::pin(futures::stream::unfold(
+            receiver,
+            async |mut receiver| {
+                loop {
+                    match receiver.recv().await {
+                        Ok(event) => return Some((event, receiver)),
+                        Err(RecvError::Lagged(_)) => {}
+                        Err(RecvError::Closed) => return None,
+                    }
                 }
-            }
-        })))
+            },
+        )))
     }
 
     pub(crate) async fn first_that_works<T, F: Future<Output = Result<T>>>(
@@ -192,9 +219,15 @@ impl Endpoint {
         addresses: impl ToSocketAddrs,
         attempt: impl Fn(SocketAddr) -> F,
     ) -> Result<T> {
-        let found = tokio::net::lookup_host(addresses).await.map(Vec::from_iter).map_err(|cause| {
-            Error::new(cause.kind(), format!("cannot resolve the address (host:port): {cause}"))
-        })?;
+        let found = tokio::net::lookup_host(addresses)
+            .await
+            .map(Vec::from_iter)
+            .map_err(|cause| {
+                Error::new(
+                    cause.kind(),
+                    format!("cannot resolve the address (host:port): {cause}"),
+                )
+            })?;
         let mut failure = Error::new(io::ErrorKind::InvalidInput, "the name has no address");
         for (index, address) in found.into_iter().enumerate() {
             match attempt(address).instrument(self.0.span.clone()).await {
@@ -222,7 +255,12 @@ impl Resources {
         if let Some(adapter) = self.adapters.lock().get(name).filter(usable) {
             return Ok(adapter.clone());
         }
-        let opened = Adapter::open(name, self.config.clone(), self.blocking.clone(), self.events.clone());
+        let opened = Adapter::open(
+            name,
+            self.config.clone(),
+            self.blocking.clone(),
+            self.events.clone(),
+        );
         let opened = Arc::new(opened?);
         let mut adapters = self.adapters.lock();
         let adapter = adapters.get(name).filter(usable).unwrap_or(&opened).clone();
@@ -234,7 +272,10 @@ impl Resources {
     /// Opens a provider's connection manager at its first use. It can block.
     pub fn router(&self, provider: &Provider) -> Result<Arc<CmRouter>> {
         let mut routers = self.routers.lock();
-        if let Some(router) = routers.get(provider.name()).filter(|router| !router.has_failed()) {
+        if let Some(router) = routers
+            .get(provider.name())
+            .filter(|router| !router.has_failed())
+        {
             return Ok(router.clone());
         }
         let router = CmRouter::start(self.blocking.runtime(), provider)?;
@@ -262,7 +303,12 @@ impl Roster {
     fn counters(&self) -> Stats {
         let (present, past) = &*self.0.lock();
         let mut total = past.clone();
-        present.iter().for_each(|(_, connection)| total.add(&connection.counters()));
-        Stats { connections: present.len() as u64, ..total }
+        present
+            .iter()
+            .for_each(|(_, connection)| total.add(&connection.counters()));
+        Stats {
+            connections: present.len() as u64,
+            ..total
+        }
     }
 }

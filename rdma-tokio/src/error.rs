@@ -19,7 +19,11 @@ struct Details {
 
 impl Error {
     pub(crate) fn new(kind: io::ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), rejection: None }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            rejection: None,
+        }))
     }
 
     /// The caller's mistake.
@@ -29,7 +33,11 @@ impl Error {
 
     pub(crate) fn rejected(message: String, data: Bytes) -> Self {
         let kind = io::ErrorKind::ConnectionRefused;
-        Self(Arc::new(Details { kind, message, rejection: Some(data) }))
+        Self(Arc::new(Details {
+            kind,
+            message,
+            rejection: Some(data),
+        }))
     }
 
     pub(crate) fn runtime_gone() -> Self {
@@ -40,7 +48,11 @@ impl Error {
     /// Puts `context` in front of the message.
     pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
         let (kind, rejection) = (self.0.kind, self.0.rejection.clone());
-        Self(Arc::new(Details { kind, message: format!("{context}: {self}"), rejection }))
+        Self(Arc::new(Details {
+            kind,
+            message: format!("{context}: {self}"),
+            rejection,
+        }))
     }
 
     /// The category, as a TCP socket would report it.
@@ -106,7 +118,10 @@ pub struct BufferError<B> {
 
 impl<B> BufferError<B> {
     pub(crate) fn new(error: impl Into<Error>, buffer: B) -> Self {
-        Self { error: error.into(), buffer }
+        Self {
+            error: error.into(),
+            buffer,
+        }
     }
 }
 

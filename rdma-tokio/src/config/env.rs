@@ -68,8 +68,12 @@ impl Config {
         let mut config = Self::default();
         for (variable, value) in variables {
             let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
-            let Some(name) = variable.strip_prefix(PREFIX) else { continue };
-            let known = VARIABLES.iter().find(|(setting, _)| setting.eq_ignore_ascii_case(name));
+            let Some(name) = variable.strip_prefix(PREFIX) else {
+                continue;
+            };
+            let known = VARIABLES
+                .iter()
+                .find(|(setting, _)| setting.eq_ignore_ascii_case(name));
             match known {
                 None => tracing::warn!(?variable, "ignoring a variable that names no setting"),
                 Some(_) if value.trim().is_empty() => {}
@@ -86,8 +90,17 @@ impl Config {
 }
 
 fn number<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
-    let with_unit = || parse_size::Config::new().with_binary().parse_size(text).ok();
-    let number = parse_int::parse::<u64>(text).ok().or_else(with_unit);
+    let with_unit = || {
+        parse_size::Config::new()
+            .with_binary()
+            .parse_size(text)
+            .ok()
+    };
+    // Signed, because `parse_int` panics on a minus sign otherwise.
+    let plain = parse_int::parse::<i128>(text)
+        .ok()
+        .and_then(|plain| plain.try_into().ok());
+    let number = plain.or_else(with_unit);
     let number = number.ok_or("valid values are numbers such as 4096, 4k, 4KiB or 0x1000")?;
     let bits = size_of::<T>() * 8;
     T::try_from(number).map_err(|_| format!("valid values are below 2^{bits}"))
@@ -135,21 +148,40 @@ mod tests {
     #[test]
     fn values_are_read_as_people_type_them() {
         let base = Config::default;
-        for size in ["4096", "4k", "4K", "4KiB", "4 kb", "0x1000", " 4096\n", "4_096"] {
-            assert_eq!(read("BUFFER_SIZE", size).unwrap(), base().buffer_size(4096), "{size}");
+        for size in [
+            "4096", "4k", "4K", "4KiB", "4 kb", "0x1000", " 4096\n", "4_096",
+        ] {
+            assert_eq!(
+                read("BUFFER_SIZE", size).unwrap(),
+                base().buffer_size(4096),
+                "{size}"
+            );
         }
         for on in ["true", "1", "ON", " Yes "] {
-            assert_eq!(read("GLOBAL_SEND_QUEUE", on).unwrap(), base().global_send_queue(true));
+            assert_eq!(
+                read("GLOBAL_SEND_QUEUE", on).unwrap(),
+                base().global_send_queue(true)
+            );
         }
         for time in ["1500ms", "1.5s", "1s 500ms", " 1500 MS"] {
             let expected = base().keepalive(Duration::from_millis(1500));
             assert_eq!(read("KEEPALIVE", time).unwrap(), expected, "{time}");
         }
         for off in ["off", "0", "0s", "None"] {
-            assert_eq!(read("KEEPALIVE", off).unwrap(), base().keepalive(None), "{off}");
+            assert_eq!(
+                read("KEEPALIVE", off).unwrap(),
+                base().keepalive(None),
+                "{off}"
+            );
         }
-        assert_eq!(read("MTU", "1k").unwrap(), base().mtu(Mtu::try_from(1024).unwrap()));
-        assert_eq!(read("WAIT_MODE", "Events").unwrap(), base().wait_mode(WaitMode::Events));
+        assert_eq!(
+            read("MTU", "1k").unwrap(),
+            base().mtu(Mtu::try_from(1024).unwrap())
+        );
+        assert_eq!(
+            read("WAIT_MODE", "Events").unwrap(),
+            base().wait_mode(WaitMode::Events)
+        );
         assert_eq!(read("DEVICE", " rxe0 ").unwrap(), base().device("rxe0"));
         assert_eq!(read("DEVICE", "").unwrap(), base());
         assert_eq!(read("NO_SUCH_SETTING", "1").unwrap(), base());
@@ -168,7 +200,10 @@ mod tests {
             ("GLOBAL_SEND_QUEUE", "maybe", "on, true"),
         ] {
             let message = read(name, value).unwrap_err().to_string();
-            assert!(message.starts_with(&format!("{PREFIX}{name}={value:?}")), "{message}");
+            assert!(
+                message.starts_with(&format!("{PREFIX}{name}={value:?}")),
+                "{message}"
+            );
             assert!(message.contains(valid), "{message}");
         }
     }
@@ -176,7 +211,9 @@ mod tests {
     #[test]
     fn every_setting_has_a_variable() {
         let described = format!("{:#?}", Config::default());
-        let fields = described.lines().filter_map(|line| Some(line.split_once(':')?.0.trim()));
+        let fields = described
+            .lines()
+            .filter_map(|line| Some(line.split_once(':')?.0.trim()));
         let mut variables: Vec<_> = VARIABLES.iter().map(|(name, _)| *name).collect();
         let mut fields: Vec<_> = fields.collect();
         variables.sort_unstable();

@@ -35,8 +35,16 @@ impl Config {
         check("send_depth", self.send_depth, POSITIVE)?;
         check("recv_depth", self.recv_depth, POSITIVE)?;
         check("read_depth", self.read_depth, 0..=255)?;
-        check("buffer_size", self.buffer_size, MIN_BUFFER as usize..=MAX_BUFFER as usize)?;
-        check("max_message_size", self.max_message_size, 1..=u32::MAX as usize)?;
+        check(
+            "buffer_size",
+            self.buffer_size,
+            MIN_BUFFER as usize..=MAX_BUFFER as usize,
+        )?;
+        check(
+            "max_message_size",
+            self.max_message_size,
+            1..=u32::MAX as usize,
+        )?;
         check("connections_per_cq", self.connections_per_cq, POSITIVE)?;
         check("cq_entries", self.cq_entries, POSITIVE)?;
         check("global_send_buffers", self.global_send_buffers, POSITIVE)?;
@@ -53,6 +61,10 @@ impl Config {
         check("retry_count", self.retry_count, 0..=7)?;
         check("rnr_retry_count", self.rnr_retry_count, 0..=7)?;
         check("keepalive", self.keepalive, DEADLINE)?;
-        check("spin_time", self.spin_time, Duration::ZERO..=Duration::from_secs(1))
+        check(
+            "spin_time",
+            self.spin_time,
+            Duration::ZERO..=Duration::from_secs(1),
+        )
     }
 }

@@ -65,16 +65,30 @@ impl Connection {
         role: Role,
         peer_data: Bytes,
     ) -> Result<Self> {
-        let started = transport.started.as_ref().expect("establishing or accepting starts it");
+        let started = transport
+            .started
+            .as_ref()
+            .expect("establishing or accepting starts it");
         let (shared, params) = (started.shared.clone(), started.params.clone());
         let (local_addr, windows) = (started.local_addr, started.windows.clone());
         let supervisor = supervisor::supervise(transport, shared.clone(), role);
         let runtime = shared.identity.adapter.blocking.runtime();
         runtime.spawn(supervisor.instrument(shared.identity.span.clone()));
-        let details = Box::new(Details { params, local_addr, peer_data, windows });
+        let details = Box::new(Details {
+            params,
+            local_addr,
+            peer_data,
+            windows,
+        });
         let connection = Self { shared, details };
         connection.shared.start_flush();
-        let ready = |state: &mut State| if state.session.is_ready() { Ok(()) } else { state.check() };
+        let ready = |state: &mut State| {
+            if state.session.is_ready() {
+                Ok(())
+            } else {
+                state.check()
+            }
+        };
         connection.shared.when(Awaited::Ready, ready).await?;
         Ok(connection)
     }
@@ -95,9 +109,15 @@ impl Connection {
     pub async fn send(&self, message: impl Into<Bytes>) -> Result<()> {
         let message = message.into();
         self.shared.check_length(&message)?;
-        let admit = |state: &mut State| state.admit(message).inspect(|_| state.pump(Pace::Everything));
+        let admit = |state: &mut State| {
+            state
+                .admit(message)
+                .inspect(|_| state.pump(Pace::Everything))
+        };
         let messages = self.shared.when(Awaited::Room, admit).await?;
-        self.shared.when(Awaited::Sent(messages), |state| state.sent(messages)).await
+        self.shared
+            .when(Awaited::Sent(messages), |state| state.sent(messages))
+            .await
     }
 
     /// Admits a message to the outgoing queue, and waits only while that is full.
@@ -113,7 +133,9 @@ impl Connection {
     pub async fn feed(&self, message: impl Into<Bytes>) -> Result<()> {
         let message = message.into();
         self.shared.check_length(&message)?;
-        self.shared.when(Awaited::Room, |state| self.shared.feed(state, message)).await
+        self.shared
+            .when(Awaited::Room, |state| self.shared.feed(state, message))
+            .await
     }
 
     /// Resolves when every message admitted so far has completed.
@@ -125,7 +147,9 @@ impl Connection {
     /// Dropping the future changes nothing.
     pub async fn flush(&self) -> Result<()> {
         let messages = self.shared.start_flush();
-        self.shared.when(Awaited::Sent(messages), |state| state.sent(messages)).await
+        self.shared
+            .when(Awaited::Sent(messages), |state| state.sent(messages))
+            .await
     }
 
     /// Receives the next message, or `None` once the peer has closed or dropped its end.
@@ -150,7 +174,9 @@ impl Connection {
     /// Once polled, the close goes ahead. Call it again to wait for it.
     pub async fn close(&self) -> Result<()> {
         self.shared.start_close();
-        self.shared.when(Awaited::Closed, |state| state.closed()).await
+        self.shared
+            .when(Awaited::Closed, |state| state.closed())
+            .await
     }
 
     /// The device and the negotiated values.
@@ -177,7 +203,10 @@ impl Connection {
     /// The counters of this connection and of the completion queue that it shares.
     pub fn stats(&self) -> Stats {
         let (identity, mut stats) = (&self.shared.identity, self.shared.counters());
-        identity.adapter.queues.add_stats(Some(&identity.queue), &mut stats);
+        identity
+            .adapter
+            .queues
+            .add_stats(Some(&identity.queue), &mut stats);
         stats
     }
 }

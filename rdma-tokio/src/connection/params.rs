@@ -69,7 +69,9 @@ impl Params {
 
     /// The slot of the local GID, if the connection uses one.
     pub fn gid_index(&self) -> Option<u32> {
-        self.route.filter(|route| route.gid.is_some()).map(|route| route.gid_index.into())
+        self.route
+            .filter(|route| route.gid.is_some())
+            .map(|route| route.gid_index.into())
     }
 
     /// The service level, as the device reports it.

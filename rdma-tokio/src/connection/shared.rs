@@ -29,7 +29,8 @@ struct Locked {
 impl Locked {
     #[inline]
     fn collect(&mut self, wakeups: &mut Wakeups) {
-        self.waiters.wake(wakeups, |awaited| self.state.has(*awaited));
+        self.waiters
+            .wake(wakeups, |awaited| self.state.has(*awaited));
     }
 }
 
@@ -52,8 +53,15 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(super) fn new(state: State, identity: Identity) -> Self {
-        let locked = Mutex::new(Locked { state, waiters: WaitList::default() });
-        Self { locked, identity, dropped: Notify::new() }
+        let locked = Mutex::new(Locked {
+            state,
+            waiters: WaitList::default(),
+        });
+        Self {
+            locked,
+            identity,
+            dropped: Notify::new(),
+        }
     }
 
     /// Changes the state, and wakes whoever waits for the change.
@@ -63,7 +71,11 @@ impl Shared {
     }
 
     #[inline]
-    fn update_under_queue<T>(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut State) -> T) -> T {
+    fn update_under_queue<T>(
+        &self,
+        wakeups: &mut Wakeups,
+        change: impl FnOnce(&mut State) -> T,
+    ) -> T {
         let mut locked = self.locked.lock();
         let outcome = change(&mut locked.state);
         locked.collect(wakeups);
@@ -175,11 +187,18 @@ impl Shared {
     }
 
     fn fail_state(&self, state: &mut State, error: Error) {
-        let Identity { adapter, peer_addr, span, .. } = &self.identity;
+        let Identity {
+            adapter,
+            peer_addr,
+            span,
+            ..
+        } = &self.identity;
         state.fail(error, |cause| {
             tracing::debug!(parent: span, %cause, "the connection ended");
             let device = adapter.device().name();
-            cause.context(format_args!("the connection with {peer_addr} on {device} failed"))
+            cause.context(format_args!(
+                "the connection with {peer_addr} on {device} failed"
+            ))
         });
     }
 

@@ -80,7 +80,9 @@ impl State {
             Awaited::Ready => session.is_ready(),
             Awaited::Message => session.has_message() || session.answered_end(),
             Awaited::Room => session.has_room() || session.is_closing(),
-            Awaited::Sent(messages) => session.has_sent(messages) || session.has_discarded(messages),
+            Awaited::Sent(messages) => {
+                session.has_sent(messages) || session.has_discarded(messages)
+            }
             Awaited::Closed => session.is_closed() || session.has_discarded(session.admitted()),
             Awaited::OneSidedRoom => session.has_one_sided_room() && self.wire.is_some(),
             Awaited::Retired(sequence) => sequence < session.retired(),
@@ -100,7 +102,8 @@ impl State {
     /// Posts the receives and the frames that are due.
     #[inline]
     pub fn pump(&mut self, pace: Pace) {
-        let (Some(Buffers { sends, receives }), Some(wire)) = (&mut self.buffers, &self.wire) else {
+        let (Some(Buffers { sends, receives }), Some(wire)) = (&mut self.buffers, &self.wire)
+        else {
             return;
         };
         let posted = receives
@@ -115,7 +118,9 @@ impl State {
     #[inline]
     pub fn complete(&mut self, completions: &[Completion]) -> Result<()> {
         for completion in completions {
-            let (None, Some(buffers)) = (&self.failure, &mut self.buffers) else { break };
+            let (None, Some(buffers)) = (&self.failure, &mut self.buffers) else {
+                break;
+            };
             let tag = tag_of(completion.id);
             if completion.status != Status::Success {
                 self.note_failed_request(completion);
@@ -123,8 +128,9 @@ impl State {
                 self.heard = true;
                 buffers.receives.complete(completion, &mut self.session)?;
             } else if tag & RECEIVE_TAG == 0
-                && let Some(one_sided) =
-                    self.session.handle_sent(sequence_of(tag, self.session.retired()))
+                && let Some(one_sided) = self
+                    .session
+                    .handle_sent(sequence_of(tag, self.session.retired()))
             {
                 self.heard |= one_sided || self.rules.sends_are_acknowledged;
             } else {
@@ -191,8 +197,15 @@ impl State {
     }
 
     pub fn snapshot(&self) -> Stats {
-        let held = self.buffers.as_ref().map(|buffers| buffers.receives.held_bytes() as u64);
-        Stats { connections: held.is_some().into(), pinned_bytes: held.unwrap_or(0), ..self.stats }
+        let held = self
+            .buffers
+            .as_ref()
+            .map(|buffers| buffers.receives.held_bytes() as u64);
+        Stats {
+            connections: held.is_some().into(),
+            pinned_bytes: held.unwrap_or(0),
+            ..self.stats
+        }
     }
 
     /// Commits a message, and gives the number of messages up to it.
@@ -214,29 +227,47 @@ impl State {
     /// The outcome of [`Awaited::Sent`].
     #[inline]
     pub fn sent(&self, messages: u64) -> Result<()> {
-        if self.session.has_sent(messages) { Ok(()) } else { Err(self.send_error()) }
+        if self.session.has_sent(messages) {
+            Ok(())
+        } else {
+            Err(self.send_error())
+        }
     }
 
     /// The outcome of [`Awaited::Closed`].
     pub fn closed(&self) -> Result<()> {
-        if self.session.is_closed() { Ok(()) } else { Err(self.send_error()) }
+        if self.session.is_closed() {
+            Ok(())
+        } else {
+            Err(self.send_error())
+        }
     }
 
     #[cold]
     fn send_error(&self) -> Error {
         let dropped = || Error::new(io::ErrorKind::BrokenPipe, "the peer dropped the connection");
-        self.failure.clone().filter(|_| !self.session.peer_stopped()).unwrap_or_else(dropped)
+        self.failure
+            .clone()
+            .filter(|_| !self.session.peer_stopped())
+            .unwrap_or_else(dropped)
     }
 
     /// The outcome of [`Awaited::Message`].
     #[inline]
     pub fn receive(&mut self) -> Result<Option<Bytes>> {
         let Some(message) = self.session.take_message() else {
-            return if self.session.peer_ended() { Ok(None) } else { self.check().map(|()| None) };
+            return if self.session.peer_ended() {
+                Ok(None)
+            } else {
+                self.check().map(|()| None)
+            };
         };
         self.stats.messages_received += 1;
         self.stats.bytes_received += message.len() as u64;
-        let withheld = self.buffers.as_ref().is_some_and(|buffers| buffers.receives.has_spare());
+        let withheld = self
+            .buffers
+            .as_ref()
+            .is_some_and(|buffers| buffers.receives.has_spare());
         if withheld && self.session.next_receive().is_some() {
             self.pump(Pace::FullFrames);
         }
@@ -253,12 +284,19 @@ impl State {
         segments: &[Segment],
         held: Held,
     ) -> Result<u64> {
-        let Self { session, wire: Some(wire), stats, .. } = self else {
+        let Self {
+            session,
+            wire: Some(wire),
+            stats,
+            ..
+        } = self
+        else {
             return Err(self.failure.clone().unwrap_or_else(peer_gone));
         };
         let sequence = session.next_sequence();
         // SAFETY: the caller's promise.
-        let posted = unsafe { Sends::post_one_sided(session, wire, stats, operation, segments, held) };
+        let posted =
+            unsafe { Sends::post_one_sided(session, wire, stats, operation, segments, held) };
         if let Err(error) = posted {
             self.note_trouble(error);
         }
@@ -269,7 +307,9 @@ impl State {
     /// do the same are outstanding.
     pub fn probe(&mut self) {
         if self.failure.is_none() && self.has(Awaited::OneSidedRoom) {
-            let empty_read = Operation::Read { source: RemoteAddress::default() };
+            let empty_read = Operation::Read {
+                source: RemoteAddress::default(),
+            };
             // SAFETY: the request names no memory.
             let _ = unsafe { self.post_one_sided(empty_read, &[], Held::Nothing) };
         }
@@ -277,5 +317,8 @@ impl State {
 }
 
 pub(super) fn peer_gone() -> Error {
-    Error::new(io::ErrorKind::ConnectionReset, "the peer disconnected or its process ended")
+    Error::new(
+        io::ErrorKind::ConnectionReset,
+        "the peer disconnected or its process ended",
+    )
 }

@@ -14,7 +14,11 @@ use tokio::time::sleep;
 /// How long an acceptor waits for the handshake's last message once data has overtaken it.
 const CONFIRMATION_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) async fn supervise(mut transport: DropInBackground<Transport>, shared: Arc<Shared>, role: Role) {
+pub(super) async fn supervise(
+    mut transport: DropInBackground<Transport>,
+    shared: Arc<Shared>,
+    role: Role,
+) {
     let cause = tokio::select! {
         biased;
         () = shared.when(Awaited::Ending, |_| ()) => {
@@ -66,7 +70,10 @@ async fn close_when_dropped(shared: &Shared) -> Error {
     });
     let deadline = shared.identity.adapter.config.close_timeout;
     sleep(deadline).await;
-    Error::new(io::ErrorKind::TimedOut, format!("the peer took no close within {deadline:?}"))
+    Error::new(
+        io::ErrorKind::TimedOut,
+        format!("the peer took no close within {deadline:?}"),
+    )
 }
 
 /// Looks four times per keepalive period: one silent look sends a probe, and three end the wait.
@@ -81,7 +88,11 @@ async fn keep_alive(shared: &Shared) -> Option<Error> {
             shared.identity.queue.drain();
         }
         shared.update(|state| {
-            silent_looks = if std::mem::take(&mut state.heard) { 0 } else { silent_looks + 1 };
+            silent_looks = if std::mem::take(&mut state.heard) {
+                0
+            } else {
+                silent_looks + 1
+            };
             if silent_looks == 1 {
                 state.probe();
             }

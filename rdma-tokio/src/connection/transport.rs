@@ -62,8 +62,13 @@ impl Transport {
             let entries = requested.send_depth + requested.recv_depth;
             let reservation = path.adapter.queues.reserve(entries)?;
             let (kind, queue) = (QueuePairType::ReliableConnected, reservation.queue());
-            let queue_pair =
-                QueuePair::new(&path.adapter.domain, kind, queue.completion_queue(), None, requested)?;
+            let queue_pair = QueuePair::new(
+                &path.adapter.domain,
+                kind,
+                queue.completion_queue(),
+                None,
+                requested,
+            )?;
             path.id.prepare(&queue_pair)?;
             Ok((terms, reads, requested, queue_pair, reservation))
         };
@@ -71,15 +76,34 @@ impl Transport {
             Ok(created) => created,
             Err(error) => return Err(Box::new((error, path))),
         };
-        let Path { id, events, adapter, port } = path;
+        let Path {
+            id,
+            events,
+            adapter,
+            port,
+        } = path;
         let (queue_pair, reservation) = (Some(Arc::new(queue_pair)), Some(reservation));
         let started = None;
-        Ok(Self { terms, events, started, queue_pair, reservation, id, requested, port, _reads, adapter, roster })
+        Ok(Self {
+            terms,
+            events,
+            started,
+            queue_pair,
+            reservation,
+            id,
+            requested,
+            port,
+            _reads,
+            adapter,
+            roster,
+        })
     }
 
     pub fn request(&self, user_data: &[u8]) -> Result<()> {
         let (queue_pair, _) = self.objects();
-        Ok(self.id.connect(queue_pair, &self.link(), &self.terms.encode(user_data))?)
+        Ok(self
+            .id
+            .connect(queue_pair, &self.link(), &self.terms.encode(user_data))?)
     }
 
     /// Finishes a connector's handshake with the acceptor's answer.
@@ -93,7 +117,11 @@ impl Transport {
 
     pub fn accept(&mut self, user_data: &[u8]) -> Result<()> {
         self.start(Role::Acceptor)?;
-        self.id.accept(self.objects().0, &self.link(), &self.terms.encode(user_data))?;
+        self.id.accept(
+            self.objects().0,
+            &self.link(),
+            &self.terms.encode(user_data),
+        )?;
         self.read_back_route();
         Ok(())
     }
@@ -109,7 +137,9 @@ impl Transport {
 
     /// The keepalive is a READ, so the queue pair allows one even if the application may not.
     fn link(&self) -> LinkSettings {
-        self.adapter.config.link(self.terms.mtu, self.terms.read_depth.max(1))
+        self.adapter
+            .config
+            .link(self.terms.mtu, self.terms.read_depth.max(1))
     }
 
     /// Posts receives and takes completions from here on, since data can overtake the handshake.
@@ -138,7 +168,10 @@ impl Transport {
             ignore_unexpected: config.ignore_unexpected_completions,
             sends_are_acknowledged: device.attributes().transport != Family::Iwarp,
         };
-        let wire = Wire { queue_pair: queue_pair.clone(), slot };
+        let wire = Wire {
+            queue_pair: queue_pair.clone(),
+            slot,
+        };
         let state = State::new(Session::new(role, &terms, tuning), buffers, wire, rules);
         let unknown = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let peer_addr = self.id.peer_addr().unwrap_or(unknown);
@@ -174,7 +207,9 @@ impl Transport {
 impl Drop for Transport {
     /// Waits for no completion: work that is posted to a failed queue pair may never give one.
     fn drop(&mut self) {
-        let Some(queue_pair) = self.queue_pair.take() else { return };
+        let Some(queue_pair) = self.queue_pair.take() else {
+            return;
+        };
         if let Some(started) = &self.started {
             started.shared.fail_now(Error::runtime_gone());
         }
@@ -186,7 +221,10 @@ impl Drop for Transport {
         }
         let destroyed = Arc::into_inner(queue_pair).map(QueuePair::destroy);
         self.reservation = None;
-        let Some(Started { shared, roster_key, .. }) = self.started.take() else {
+        let Some(Started {
+            shared, roster_key, ..
+        }) = self.started.take()
+        else {
             return self.adapter.pool.trim();
         };
         let buffers = shared.update(State::release);
@@ -214,9 +252,15 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
             Error::new(io::ErrorKind::Unsupported, message)
         })?;
     let reads = adapter.share_reads(read_depth);
-    let largest_frame = port.max_message_size.saturating_sub(sizing::FRAME_OVERHEAD as u32);
+    let largest_frame = port
+        .max_message_size
+        .saturating_sub(sizing::FRAME_OVERHEAD as u32);
     let terms = Terms {
-        mtu: path.id.path_mtu().into_iter().fold(config.mtu.min(port.active_mtu), Ord::min),
+        mtu: path
+            .id
+            .path_mtu()
+            .into_iter()
+            .fold(config.mtu.min(port.active_mtu), Ord::min),
         send_depth,
         recv_depth,
         buffer_size: (config.buffer_size as u32).min(largest_frame.max(sizing::MIN_BUFFER)),
@@ -231,8 +275,15 @@ fn capacity(adapter: &Adapter, terms: &Terms) -> Result<Capacity> {
     let (config, device) = (&adapter.config, adapter.device());
     let most = device.attributes().max_segments;
     // Two send segments are the default and only save a copy, so a device with one will do.
-    let send_segments = if most == 1 && config.send_segments == 2 { 1 } else { config.send_segments };
-    for (name, value) in [("send_segments", send_segments), ("recv_segments", config.recv_segments)] {
+    let send_segments = if most == 1 && config.send_segments == 2 {
+        1
+    } else {
+        config.send_segments
+    };
+    for (name, value) in [
+        ("send_segments", send_segments),
+        ("recv_segments", config.recv_segments),
+    ] {
         if value > most {
             let device = device.name();
             let message = format!("{name} is {value}; valid values on {device} are 1 to {most}");

@@ -3,7 +3,10 @@
 use super::path::check_scope;
 use crate::{Error, Result, endpoint::Resources, reactor::CmEvents};
 use rdma_core::{CmId, Provider};
-use std::{io, net::SocketAddr};
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+};
 
 /// Tries for a port that is free on all providers.
 const FREE_PORT_TRIES: usize = 64;
@@ -28,12 +31,23 @@ pub(crate) fn bind(resources: &Resources, address: SocketAddr) -> Result<Bound> 
 }
 
 fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
-    let mut bound = Bound { ids: Vec::new(), events: Vec::new(), address };
+    let mut bound = Bound {
+        ids: Vec::new(),
+        events: Vec::new(),
+        address,
+    };
     let mut unserved = None;
-    for provider in &resources.providers {
-        match bind_one(resources, provider, bound.address) {
+    // As with TCP, `[::]` takes IPv4 too.
+    let also_v4 = (address.ip() == Ipv6Addr::UNSPECIFIED).then_some(Ipv4Addr::UNSPECIFIED.into());
+    let ips = [Some(address.ip()), also_v4].into_iter().flatten();
+    for (ip, provider) in ips.flat_map(|ip| resources.providers.iter().map(move |one| (ip, one))) {
+        let mut next = bound.address;
+        next.set_ip(ip);
+        match bind_one(resources, provider, next) {
             Ok((id, events)) => {
-                bound.address.set_port(id.local_addr().unwrap_or(address).port());
+                bound
+                    .address
+                    .set_port(id.local_addr().unwrap_or(address).port());
                 bound.ids.push(id);
                 bound.events.push(events);
             }
@@ -41,24 +55,35 @@ fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
             Err(error) => return Err(error),
         }
     }
-    unserved.filter(|_| bound.ids.is_empty()).map_or(Ok(bound), Err)
+    unserved
+        .filter(|_| bound.ids.is_empty())
+        .map_or(Ok(bound), Err)
 }
 
-fn bind_one(resources: &Resources, provider: &Provider, address: SocketAddr) -> Result<(CmId, CmEvents)> {
+fn bind_one(
+    resources: &Resources,
+    provider: &Provider,
+    address: SocketAddr,
+) -> Result<(CmId, CmEvents)> {
     let unserved = |reason: String| {
-        Error::new(io::ErrorKind::AddrNotAvailable, format!("cannot listen on {address}: {reason}"))
+        Error::new(
+            io::ErrorKind::AddrNotAvailable,
+            format!("cannot listen on {address}: {reason}"),
+        )
     };
     if address.ip().is_loopback() && !provider.may_reach(address.ip()) {
         let advice = "adapters have no loopback address; use the adapter's own, or 0.0.0.0";
         return Err(unserved(advice.to_owned()));
     }
     let backlog = resources.config.backlog;
-    let (id, events) = resources.router(provider)?.create_listening_id(backlog as usize + 1)?;
+    let (id, events) = resources
+        .router(provider)?
+        .create_listening_id(backlog as usize + 1)?;
     id.listen(address, backlog)?;
     match id.device().filter(|_| !address.ip().is_unspecified()) {
-        Some((device, port)) if !resources.allows(&device, port) => {
-            Err(unserved(format!("it belongs to {device} port {port}, which the settings rule out")))
-        }
+        Some((device, port)) if !resources.allows(&device, port) => Err(unserved(format!(
+            "it belongs to {device} port {port}, which the settings rule out"
+        ))),
         _ => Ok((id, events)),
     }
 }

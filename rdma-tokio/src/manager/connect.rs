@@ -41,8 +41,15 @@ pub(crate) async fn connect(
         }
     };
     let outcome = timeout(deadline, attempts).await.unwrap_or_else(|_| {
-        let cause = if was_busy { Refusal::Busy.to_string() } else { "no answer".to_owned() };
-        Err(Error::new(io::ErrorKind::TimedOut, format!("{cause} after {deadline:?} (connect_timeout)")))
+        let cause = if was_busy {
+            Refusal::Busy.to_string()
+        } else {
+            "no answer".to_owned()
+        };
+        Err(Error::new(
+            io::ErrorKind::TimedOut,
+            format!("{cause} after {deadline:?} (connect_timeout)"),
+        ))
     });
     outcome.map_err(|error| error.context(format_args!("cannot connect to {destination}")))
 }
@@ -78,7 +85,13 @@ async fn attempt(
         .map_err(|bad| Error::new(io::ErrorKind::InvalidData, bad.to_string()))?;
     let establish = move || transport.establish(&peer).map(|()| transport);
     let transport = resources.blocking.run(establish).await?;
-    Connection::open(transport, Role::Connector, Bytes::copy_from_slice(peer_data)).await.map(Some)
+    Connection::open(
+        transport,
+        Role::Connector,
+        Bytes::copy_from_slice(peer_data),
+    )
+    .await
+    .map(Some)
 }
 
 fn refused(rejection: Rejection, device: &str) -> Result<Option<Connection>> {

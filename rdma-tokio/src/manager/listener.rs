@@ -35,7 +35,10 @@ impl Listener {
             address: requests.local_addr(),
         };
         let task = stop.run_until_cancelled_owned(accept_all(requests, sender));
-        resources.blocking.runtime().spawn(task.instrument(resources.span.clone()));
+        resources
+            .blocking
+            .runtime()
+            .spawn(task.instrument(resources.span.clone()));
         Self(Arc::new(listening))
     }
 
@@ -63,11 +66,14 @@ impl Listener {
     /// The outcomes of [`accept`](Self::accept), ending after an error. The stream keeps the
     /// listener open.
     pub fn incoming(&self) -> impl Stream<Item = Result<Connection>> + Send + Unpin + use<> {
-        Box::pin(futures::stream::unfold(Some(Self(self.0.clone())), async |listener| {
-            let accepted = listener.as_ref()?.accept().await;
-            let rest = listener.filter(|_| accepted.is_ok());
-            Some((accepted, rest))
-        }))
+        Box::pin(futures::stream::unfold(
+            Some(Self(self.0.clone())),
+            async |listener| {
+                let accepted = listener.as_ref()?.accept().await;
+                let rest = listener.filter(|_| accepted.is_ok());
+                Some((accepted, rest))
+            },
+        ))
     }
 }
 

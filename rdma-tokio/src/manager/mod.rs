@@ -19,6 +19,11 @@ const MAX_ACCEPT_DATA: usize = 160;
 const MAX_REJECT_DATA: usize = 128;
 
 fn check_user_data(data: &[u8], limit: usize) -> Result<()> {
-    let too_long = || Error::invalid(format!("{} bytes of user data exceed the limit of {limit}", data.len()));
+    let too_long = || {
+        Error::invalid(format!(
+            "{} bytes of user data exceed the limit of {limit}",
+            data.len()
+        ))
+    };
     (data.len() <= limit).then_some(()).ok_or_else(too_long)
 }

@@ -24,9 +24,12 @@ pub(crate) struct Path {
 impl Path {
     /// Opens the id's device, if the settings allow it. It can block.
     pub fn adapter_of(resources: &Resources, id: &CmId) -> Result<(Arc<Adapter>, u8)> {
-        let (name, port) = id.device().ok_or_else(|| unreachable("the route has no device"))?;
+        let (name, port) = id
+            .device()
+            .ok_or_else(|| unreachable("the route has no device"))?;
         if !resources.allows(&name, port) {
-            let message = format!("the route leads through {name} port {port}, which the settings rule out");
+            let message =
+                format!("the route leads through {name} port {port}, which the settings rule out");
             return Err(unreachable(message));
         }
         Ok((resources.adapter(&name)?, port))
@@ -41,7 +44,9 @@ impl Path {
         let destination = concrete(resources, destination).await?;
         let source = source.map(|ip| beside(ip.to_canonical(), destination));
         if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
-            return Err(Error::invalid("the source and the destination are not of one IP version"));
+            return Err(Error::invalid(
+                "the source and the destination are not of one IP version",
+            ));
         }
         let mut failure = unreachable(match Provider::verbs() {
             Err(missing) if resources.config.device.is_none() => {
@@ -49,7 +54,11 @@ impl Path {
             }
             _ => "shm reaches only this host's addresses".to_owned(),
         });
-        for provider in resources.providers.iter().filter(|one| one.may_reach(destination.ip())) {
+        for provider in resources
+            .providers
+            .iter()
+            .filter(|one| one.may_reach(destination.ip()))
+        {
             match Self::find_on(resources, provider, source, destination).await {
                 Ok(path) => return path_with_route(path).await,
                 Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => failure = error,
@@ -72,7 +81,10 @@ impl Path {
         if source.is_some() || !(config.gid_index.is_some() || (steered && found.is_err())) {
             return found;
         }
-        let routed = found.as_ref().ok().map(|path| (path.adapter.clone(), path.port));
+        let routed = found
+            .as_ref()
+            .ok()
+            .map(|path| (path.adapter.clone(), path.port));
         let (owner, devices) = (resources.clone(), provider.clone());
         let sources = move || configured_sources(&owner, &devices, routed, destination);
         for source in resources.blocking.run(sources).await? {
@@ -97,11 +109,19 @@ impl Path {
             Ok((owner.blocking.guard(id), events))
         };
         let (id, mut events) = resources.blocking.run(start).await?;
-        expect(&mut events, |event| matches!(event, CmEventKind::AddressResolved)).await?;
+        expect(&mut events, |event| {
+            matches!(event, CmEventKind::AddressResolved)
+        })
+        .await?;
         let owner = resources.clone();
         let open = move || {
             let (adapter, port) = Self::adapter_of(&owner, &id)?;
-            Ok(owner.blocking.guard(Self { id: id.into_inner(), events, adapter, port }))
+            Ok(owner.blocking.guard(Self {
+                id: id.into_inner(),
+                events,
+                adapter,
+                port,
+            }))
         };
         resources.blocking.run(open).await
     }
@@ -109,7 +129,10 @@ impl Path {
 
 impl Resources {
     pub(super) fn allows(&self, device: &str, port: u8) -> bool {
-        self.config.device.as_ref().is_none_or(|name| name == device)
+        self.config
+            .device
+            .as_ref()
+            .is_none_or(|name| name == device)
             && self.config.port.is_none_or(|number| number == port.into())
     }
 }
@@ -119,11 +142,15 @@ async fn path_with_route(path: DropInBackground<Path>) -> Result<DropInBackgroun
     let start = move || {
         let config = &path.adapter.config;
         path.adapter.active_port(Some(path.port))?;
-        path.id.resolve_route(&config.link(config.mtu, 1), config.connect_timeout)?;
+        path.id
+            .resolve_route(&config.link(config.mtu, 1), config.connect_timeout)?;
         Ok(path)
     };
     let mut path = blocking.run(start).await?;
-    expect(&mut path.events, |event| matches!(event, CmEventKind::RouteResolved)).await?;
+    expect(&mut path.events, |event| {
+        matches!(event, CmEventKind::RouteResolved)
+    })
+    .await?;
     Ok(path)
 }
 
@@ -138,8 +165,13 @@ async fn expect(events: &mut CmEvents, wanted: fn(&CmEventKind) -> bool) -> Resu
 pub(crate) fn unexpected(event: CmEventKind) -> Error {
     match event {
         CmEventKind::Failed(error) => error.into(),
-        CmEventKind::DeviceRemoved => Error::new(io::ErrorKind::NetworkDown, "the device was removed"),
-        _ => Error::new(io::ErrorKind::ConnectionReset, "the peer broke off the handshake"),
+        CmEventKind::DeviceRemoved => {
+            Error::new(io::ErrorKind::NetworkDown, "the device was removed")
+        }
+        _ => Error::new(
+            io::ErrorKind::ConnectionReset,
+            "the peer broke off the handshake",
+        ),
     }
 }
 
@@ -151,18 +183,28 @@ async fn concrete(resources: &Arc<Resources>, mut address: SocketAddr) -> Result
         ip => ip,
     });
     check_scope(address)?;
-    let served = resources.providers.iter().any(|provider| provider.may_reach(address.ip()));
-    let (Some(name), true, false) = (resources.config.device.clone(), address.ip().is_loopback(), served)
-    else {
+    let served = resources
+        .providers
+        .iter()
+        .any(|provider| provider.may_reach(address.ip()));
+    let (Some(name), true, false) = (
+        resources.config.device.clone(),
+        address.ip().is_loopback(),
+        served,
+    ) else {
         return Ok(address);
     };
     let owner = resources.clone();
     let own_address = move || {
         let adapter = owner.adapter(&name)?;
-        let port = adapter.active_port(owner.config.port.map(|port| port as u8))?.number;
+        let port = adapter
+            .active_port(owner.config.port.map(|port| port as u8))?
+            .number;
         let own = adapter.device().addresses(port)?;
-        let mut own = (own.into_iter().find(|own| own.is_ipv4() == address.is_ipv4()))
-            .ok_or_else(|| unreachable(format!("{name} has no address of this IP version")))?;
+        let mut own = (own
+            .into_iter()
+            .find(|own| own.is_ipv4() == address.is_ipv4()))
+        .ok_or_else(|| unreachable(format!("{name} has no address of this IP version")))?;
         own.set_port(address.port());
         Ok(own)
     };
@@ -209,7 +251,9 @@ fn configured_sources(
     let mut sources = Vec::new();
     for (adapter, port) in ports {
         let own = adapter.device().addresses(port)?.into_iter();
-        let mut own: Vec<_> = own.filter(|own| own.is_ipv4() == destination.is_ipv4()).collect();
+        let mut own: Vec<_> = own
+            .filter(|own| own.is_ipv4() == destination.is_ipv4())
+            .collect();
         // Only on RoCE is a GID an IP address; elsewhere the connection manager has no choice.
         if let Some(entry) = adapter.configured_gid(port)?
             && entry.gid_type != GidType::InfiniBand

@@ -1,6 +1,8 @@
 //! The acceptor's side of the handshake.
 
-use super::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, Path, bind::bind, check_user_data, path::unexpected};
+use super::{
+    MAX_ACCEPT_DATA, MAX_REJECT_DATA, Path, bind::bind, check_user_data, path::unexpected,
+};
 use crate::{
     Connection, Error, Result,
     connection::Transport,
@@ -58,9 +60,19 @@ impl Requests {
     pub(crate) async fn bind(resources: Arc<Resources>, address: SocketAddr) -> Result<Self> {
         let blocking = resources.blocking.clone();
         let listen = move || {
-            let super::bind::Bound { ids, events, address } = bind(&resources, address)?;
+            let super::bind::Bound {
+                ids,
+                events,
+                address,
+            } = bind(&resources, address)?;
             tracing::debug!(%address, providers = ids.len(), "listening");
-            Ok(Self { ids, events, address, failure: None, resources })
+            Ok(Self {
+                ids,
+                events,
+                address,
+                failure: None,
+                resources,
+            })
         };
         blocking.run(listen).await
     }
@@ -81,14 +93,25 @@ impl Requests {
         loop {
             let (id, events, offer) = poll_fn(|cx| self.poll_request(cx)).await?;
             let peer_addr = id.peer_addr().unwrap_or(self.address);
-            let allowed = id.device().is_some_and(|(name, port)| self.resources.allows(&name, port));
+            let allowed = id
+                .device()
+                .is_some_and(|(name, port)| self.resources.allows(&name, port));
             let pending = self.resources.blocking.guard((id, events));
             let refusal = match Terms::decode(&offer.private_data) {
                 Ok(_) if !allowed => Refusal::WrongDevice,
                 Ok((mut terms, data)) => {
-                    terms.read_depth = terms.read_depth.min(offer.initiator_depth).min(offer.responder_resources);
+                    terms.read_depth = terms
+                        .read_depth
+                        .min(offer.initiator_depth)
+                        .min(offer.responder_resources);
                     let (data, resources) = (Bytes::copy_from_slice(data), self.resources.clone());
-                    return Ok(Request { pending, terms, data, peer_addr, resources });
+                    return Ok(Request {
+                        pending,
+                        terms,
+                        data,
+                        peer_addr,
+                        resources,
+                    });
                 }
                 Err(cause) => {
                     tracing::info!(parent: &self.resources.span, %peer_addr, %cause, "rejected a request");
@@ -109,7 +132,9 @@ impl Requests {
                     self.events.rotate_left(index + 1);
                     return Poll::Ready(Ok((id, events, offer)));
                 }
-                Poll::Ready(Ok(CmStep::Other(gone @ CmEventKind::DeviceRemoved))) => unexpected(gone),
+                Poll::Ready(Ok(CmStep::Other(gone @ CmEventKind::DeviceRemoved))) => {
+                    unexpected(gone)
+                }
                 Poll::Ready(Ok(CmStep::Other(_))) => continue,
                 Poll::Ready(Err(error)) => error,
                 Poll::Pending => {
@@ -120,7 +145,8 @@ impl Requests {
             self.events.remove(index);
         }
         let failure = self.failure.as_ref().filter(|_| self.events.is_empty());
-        let context = |cause: &Error| cause.context(format_args!("cannot listen on {}", self.address));
+        let context =
+            |cause: &Error| cause.context(format_args!("cannot listen on {}", self.address));
         failure.map_or(Poll::Pending, |cause| Poll::Ready(Err(context(cause))))
     }
 }
@@ -173,7 +199,13 @@ impl Request {
 
     async fn handshake(self, data: &[u8]) -> Result<Connection> {
         check_user_data(data, MAX_ACCEPT_DATA)?;
-        let Self { pending, terms, data: peer_data, resources, .. } = self;
+        let Self {
+            pending,
+            terms,
+            data: peer_data,
+            resources,
+            ..
+        } = self;
         let (blocking, data) = (resources.blocking.clone(), data.to_vec());
         let accept = move || {
             let give_up = |id: &CmId, error| {
@@ -181,11 +213,19 @@ impl Request {
                 error
             };
             let (id, events) = pending.into_inner();
-            let (adapter, port) = Path::adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
-            let path = Path { id, events, adapter, port };
+            let (adapter, port) =
+                Path::adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
+            let path = Path {
+                id,
+                events,
+                adapter,
+                port,
+            };
             let mut transport = Transport::new(path, Some(&terms), resources.roster.clone())
                 .map_err(|failed| give_up(&failed.1.id, failed.0.clone()))?;
-            transport.accept(&data).map_err(|error| give_up(transport.id(), error))?;
+            transport
+                .accept(&data)
+                .map_err(|error| give_up(transport.id(), error))?;
             Ok(resources.blocking.guard(transport))
         };
         Connection::open(blocking.run(accept).await?, Role::Acceptor, peer_data).await
@@ -216,7 +256,15 @@ impl fmt::Debug for Request {
     }
 }
 
-async fn refuse(resources: &Resources, pending: Pending, reason: Refusal, data: &[u8]) -> Result<()> {
+async fn refuse(
+    resources: &Resources,
+    pending: Pending,
+    reason: Refusal,
+    data: &[u8],
+) -> Result<()> {
     let data = reason.encode(data);
-    resources.blocking.run(move || Ok(pending.into_inner().0.reject(&data)?)).await
+    resources
+        .blocking
+        .run(move || Ok(pending.into_inner().0.reject(&data)?))
+        .await
 }

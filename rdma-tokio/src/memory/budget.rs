@@ -11,14 +11,23 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(bytes: usize, pins_memory: bool) -> Self {
-        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|_| pins_memory);
-        Self { left: AtomicUsize::new(bytes), pin_ceiling: limit.map(|(soft, _)| soft / 2) }
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK)
+            .ok()
+            .filter(|_| pins_memory);
+        Self {
+            left: AtomicUsize::new(bytes),
+            pin_ceiling: limit.map(|(soft, _)| soft / 2),
+        }
     }
 
     pub fn try_charge(&self, bytes: usize) -> bool {
         let charge = |left: usize| left.checked_sub(bytes);
-        self.pin_ceiling.is_none_or(|ceiling| (rdma_core::pinned_bytes() + bytes) as u64 <= ceiling)
-            && self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, charge).is_ok()
+        self.pin_ceiling
+            .is_none_or(|ceiling| (rdma_core::pinned_bytes() + bytes) as u64 <= ceiling)
+            && self
+                .left
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, charge)
+                .is_ok()
     }
 
     pub fn refund(&self, bytes: usize) {

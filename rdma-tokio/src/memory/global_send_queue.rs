@@ -20,7 +20,10 @@ impl GlobalSendQueue {
     /// It can block.
     pub fn new(shelf: &Arc<Shelf>, buffers: u32) -> Result<Arc<Self>> {
         let free: Vec<_> = (0..buffers).map(|_| shelf.take()).collect::<Result<_>>()?;
-        Ok(Arc::new(Self { permits: Arc::new(Semaphore::new(free.len())), free: Mutex::new(free) }))
+        Ok(Arc::new(Self {
+            permits: Arc::new(Semaphore::new(free.len())),
+            free: Mutex::new(free),
+        }))
     }
 }
 
@@ -35,15 +38,28 @@ pub(crate) struct TurnTaker {
 impl TurnTaker {
     /// `waker` runs when a turn comes up, possibly under another connection's lock.
     pub fn new(queue: Arc<GlobalSendQueue>, waker: Waker) -> Self {
-        Self { permits: PollSemaphore::new(queue.permits.clone()), queue, waker, in_line: false }
+        Self {
+            permits: PollSemaphore::new(queue.permits.clone()),
+            queue,
+            waker,
+            in_line: false,
+        }
     }
 
     /// Takes a turn, or joins the line.
     pub fn try_take(&mut self) -> Option<Turn> {
-        let permit = self.permits.poll_acquire(&mut Context::from_waker(&self.waker));
+        let permit = self
+            .permits
+            .poll_acquire(&mut Context::from_waker(&self.waker));
         self.in_line = permit.is_pending();
-        let Poll::Ready(Some(_permit)) = permit else { return None };
-        Some(Turn { lease: self.queue.free.lock().pop(), queue: self.queue.clone(), _permit })
+        let Poll::Ready(Some(_permit)) = permit else {
+            return None;
+        };
+        Some(Turn {
+            lease: self.queue.free.lock().pop(),
+            queue: self.queue.clone(),
+            _permit,
+        })
     }
 
     /// Passes on a turn that this connection no longer needs.
@@ -63,7 +79,9 @@ pub(crate) struct Turn {
 
 impl Turn {
     pub fn lease(&mut self) -> &mut Lease {
-        self.lease.as_mut().expect("a buffer goes back before its permit does")
+        self.lease
+            .as_mut()
+            .expect("a buffer goes back before its permit does")
     }
 }
 

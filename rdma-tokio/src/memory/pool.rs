@@ -4,11 +4,7 @@ use super::{Lease, Shelf, budget::Budget};
 use crate::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 use rdma_core::{Access, MemoryRegion, ProtectionDomain};
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use tokio::runtime::Handle;
 
 const LARGEST_BUFFER: usize = 1 << 31;
@@ -34,14 +30,23 @@ impl Registry {
     pub fn register(self: &Arc<Self>, length: usize) -> Result<Block> {
         let region = MemoryRegion::allocate(&self.domain, length, Access::LOCAL_WRITE)?;
         let start = region.as_ptr().addr();
-        self.blocks.write().insert(start, (start..start + length, region.local_key()));
-        Ok(Block { region, registry: self.clone(), charge: 0 })
+        self.blocks
+            .write()
+            .insert(start, (start..start + length, region.local_key()));
+        Ok(Block {
+            region,
+            registry: self.clone(),
+            charge: 0,
+        })
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.registry.blocks.write().remove(&self.region.as_ptr().addr());
+        self.registry
+            .blocks
+            .write()
+            .remove(&self.region.as_ptr().addr());
         self.registry.budget.refund(self.charge);
     }
 }
@@ -55,14 +60,30 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(domain: ProtectionDomain, budget: usize, runtime: Handle) -> Self {
         let attributes = domain.device().attributes();
-        let (budget, source_key) = (Budget::new(budget, attributes.pins_memory), attributes.source_key);
-        let registry = Arc::new(Registry { domain, runtime, budget, blocks: RwLock::default() });
-        Self { registry, shelves: Mutex::default(), source_key }
+        let (budget, source_key) = (
+            Budget::new(budget, attributes.pins_memory),
+            attributes.source_key,
+        );
+        let registry = Arc::new(Registry {
+            domain,
+            runtime,
+            budget,
+            blocks: RwLock::default(),
+        });
+        Self {
+            registry,
+            shelves: Mutex::default(),
+            source_key,
+        }
     }
 
     pub fn shelf(&self, buffer_bytes: usize) -> Arc<Shelf> {
         let new = || Arc::new(Shelf::new(self.registry.clone(), buffer_bytes));
-        self.shelves.lock().entry(buffer_bytes).or_insert_with(new).clone()
+        self.shelves
+            .lock()
+            .entry(buffer_bytes)
+            .or_insert_with(new)
+            .clone()
     }
 
     /// The shelf for a buffer of any length. Sizes are rounded up by at most a quarter, so that
@@ -98,6 +119,11 @@ impl Pool {
     }
 
     pub fn registered_bytes(&self) -> usize {
-        self.registry.blocks.read().values().map(|(addresses, _)| addresses.len()).sum()
+        self.registry
+            .blocks
+            .read()
+            .values()
+            .map(|(addresses, _)| addresses.len())
+            .sum()
     }
 }

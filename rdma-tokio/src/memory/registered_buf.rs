@@ -20,7 +20,11 @@ pub struct RegisteredBuf {
 
 impl RegisteredBuf {
     pub(crate) fn new(lease: Lease, capacity: usize) -> Self {
-        Self { capacity: capacity.min(lease.size()), lease, length: 0 }
+        Self {
+            capacity: capacity.min(lease.size()),
+            lease,
+            length: 0,
+        }
     }
 
     /// The most bytes that it holds.

@@ -37,7 +37,11 @@ pub(crate) struct Shelf {
 
 impl Shelf {
     pub(super) fn new(registry: Arc<Registry>, buffer_bytes: usize) -> Self {
-        Self { registry, buffer_bytes, stock: Mutex::default() }
+        Self {
+            registry,
+            buffer_bytes,
+            stock: Mutex::default(),
+        }
     }
 
     pub fn buffer_bytes(&self) -> usize {
@@ -55,10 +59,15 @@ impl Shelf {
         };
         let smallest = self.buffer_bytes.next_multiple_of(PAGE);
         // Near RLIMIT_MEMLOCK, one buffer may fit where a whole block does not.
-        let block = self.registry.register(wished).or_else(|_| self.registry.register(smallest))?;
+        let block = self
+            .registry
+            .register(wished)
+            .or_else(|_| self.registry.register(smallest))?;
         let mut stock = self.stock.lock();
         self.add(&mut stock, block);
-        Ok(self.lease(&mut stock).expect("a new block has a free buffer"))
+        Ok(self
+            .lease(&mut stock)
+            .expect("a new block has a free buffer"))
     }
 
     /// A buffer if one is free.
@@ -76,7 +85,9 @@ impl Shelf {
             stock.growth_blocked = true;
             drop(stock);
             let shelf = self.clone();
-            self.registry.runtime.spawn_blocking(move || shelf.grow(length));
+            self.registry
+                .runtime
+                .spawn_blocking(move || shelf.grow(length));
         }
         lease
     }
@@ -106,7 +117,11 @@ impl Shelf {
         let buffers = block.region.size() / self.buffer_bytes;
         stock.bytes += block.region.size();
         let free = (0..buffers as u32).rev().collect();
-        let index = stock.blocks.insert(Stocked { block, buffers, free });
+        let index = stock.blocks.insert(Stocked {
+            block,
+            buffers,
+            free,
+        });
         stock.with_free.insert(index);
     }
 
@@ -120,13 +135,24 @@ impl Shelf {
         }
         let region = &stocked.block.region;
         let address = region.as_ptr().expose_provenance() + index as usize * self.buffer_bytes;
-        Some(Lease { shelf: self.clone(), address, key: region.local_key(), block, index })
+        Some(Lease {
+            shelf: self.clone(),
+            address,
+            key: region.local_key(),
+            block,
+            index,
+        })
     }
 
     pub(super) fn trim(&self) {
         // Declared first, so that the blocks are deregistered after unlocking.
         let mut unused = Vec::new();
-        let Stock { blocks, with_free, bytes, growth_blocked } = &mut *self.stock.lock();
+        let Stock {
+            blocks,
+            with_free,
+            bytes,
+            growth_blocked,
+        } = &mut *self.stock.lock();
         with_free.retain(|&index| {
             let in_use = blocks[index].free.len() < blocks[index].buffers;
             if !in_use {
@@ -155,7 +181,11 @@ impl Lease {
     pub fn segment(&self, offset: usize, length: usize) -> Segment {
         let offset = offset.min(self.size());
         let length = length.min(self.size() - offset) as u32;
-        Segment { address: (self.address + offset) as u64, length, key: self.key }
+        Segment {
+            address: (self.address + offset) as u64,
+            length,
+            key: self.key,
+        }
     }
 
     #[inline]
@@ -167,7 +197,9 @@ impl Lease {
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the shelf keeps a block mapped while one of its buffers is leased, pages start
         // zeroed, and no other lease covers these bytes.
-        unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.size()) }
+        unsafe {
+            std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.size())
+        }
     }
 
     #[inline]
@@ -190,7 +222,9 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        let Stock { blocks, with_free, .. } = &mut *self.shelf.stock.lock();
+        let Stock {
+            blocks, with_free, ..
+        } = &mut *self.shelf.stock.lock();
         let free = &mut blocks[self.block].free;
         if free.is_empty() {
             with_free.insert(self.block);

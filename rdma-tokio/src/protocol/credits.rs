@@ -16,7 +16,12 @@ pub(super) struct Credits {
 impl Credits {
     pub fn new(depth: u32) -> Self {
         let data = sizing::initial_window(depth);
-        Self { depth, data, control: CONTROL_SLOTS, latest: Grant::default() }
+        Self {
+            depth,
+            data,
+            control: CONTROL_SLOTS,
+            latest: Grant::default(),
+        }
     }
 
     pub fn data(&self) -> u32 {
@@ -30,7 +35,8 @@ impl Credits {
     #[inline]
     pub fn update(&mut self, grant: Grant) -> Result<(), Fault> {
         let data = self.data + (grant.data.wrapping_sub(self.latest.data) & DATA_MASK);
-        let control = self.control + (grant.control.wrapping_sub(self.latest.control) & CONTROL_MASK);
+        let control =
+            self.control + (grant.control.wrapping_sub(self.latest.control) & CONTROL_MASK);
         if data > self.depth || control > CONTROL_SLOTS {
             return Err(Fault::Violation("more credits than the agreed depth"));
         }

@@ -78,14 +78,18 @@ impl Terms {
 
     /// Gives the peer's bounds and its user's data.
     pub fn decode(hello: &[u8]) -> Result<(Self, &[u8]), BadHello> {
-        let fields = hello.get(..HELLO_LENGTH).and_then(|fixed| fixed.strip_prefix(&HELLO_MAGIC));
+        let fields = hello
+            .get(..HELLO_LENGTH)
+            .and_then(|fixed| fixed.strip_prefix(&HELLO_MAGIC));
         let mut fields = fields.ok_or(BadHello::Foreign)?;
         let (oldest, newest) = (fields.get_u8(), fields.get_u8());
         if !(oldest..=newest).contains(&VERSION) {
             return Err(BadHello::Versions(oldest, newest));
         }
         let (length, user_length) = (usize::from(fields.get_u8()), usize::from(fields.get_u8()));
-        let user_data = hello.get(length..length + user_length).filter(|_| length >= HELLO_LENGTH);
+        let user_data = hello
+            .get(length..length + user_length)
+            .filter(|_| length >= HELLO_LENGTH);
         let at_least = |value: u32, least, field| match value >= least {
             true => Ok(value),
             false => Err(BadHello::Field(field)),
@@ -115,13 +119,23 @@ pub(crate) enum Refusal {
 
 impl Refusal {
     pub fn encode(self, user_data: &[u8]) -> Vec<u8> {
-        [&REFUSAL_MAGIC, &[self as u8, user_data.len() as u8][..], user_data].concat()
+        [
+            &REFUSAL_MAGIC,
+            &[self as u8, user_data.len() as u8][..],
+            user_data,
+        ]
+        .concat()
     }
 
     pub fn decode(data: &[u8]) -> Option<(Self, &[u8])> {
         let (&[reason, length], rest) = data.strip_prefix(&REFUSAL_MAGIC)?.split_first_chunk()?;
-        let known =
-            [Self::Application, Self::BadHello, Self::Busy, Self::NoResources, Self::WrongDevice];
+        let known = [
+            Self::Application,
+            Self::BadHello,
+            Self::Busy,
+            Self::NoResources,
+            Self::WrongDevice,
+        ];
         let reason = known.into_iter().find(|known| *known as u8 == reason)?;
         Some((reason, rest.get(..length.into())?))
     }
@@ -167,9 +181,15 @@ mod tests {
     #[test]
     fn the_bytes_are_as_the_book_says() {
         assert_eq!(terms().encode(b"hi\0"), HELLO);
-        assert_eq!(Terms::decode(&[HELLO, &[0; 29]].concat()), Ok((terms(), &b"hi\0"[..])));
+        assert_eq!(
+            Terms::decode(&[HELLO, &[0; 29]].concat()),
+            Ok((terms(), &b"hi\0"[..]))
+        );
         assert_eq!(Refusal::Busy.encode(b"x\0"), b"RTno\x03\x02x\0");
-        assert_eq!(Refusal::decode(b"RTno\x03\x02x\0\0\0"), Some((Refusal::Busy, &b"x\0"[..])));
+        assert_eq!(
+            Refusal::decode(b"RTno\x03\x02x\0\0\0"),
+            Some((Refusal::Busy, &b"x\0"[..]))
+        );
     }
 
     #[test]
@@ -193,9 +213,24 @@ mod tests {
 
     #[test]
     fn each_direction_gets_the_smaller_depth() {
-        let peer = Terms { send_depth: 4, recv_depth: 64, mtu: Mtu::MAX, ..terms() };
+        let peer = Terms {
+            send_depth: 4,
+            recv_depth: 64,
+            mtu: Mtu::MAX,
+            ..terms()
+        };
         let (ours, theirs) = (terms().agree(&peer), peer.agree(&terms()));
-        assert_eq!((ours.send_depth, ours.recv_depth, ours.mtu.bytes()), (16, 4, 1024));
-        assert_eq!(theirs, Terms { send_depth: 4, recv_depth: 16, ..ours });
+        assert_eq!(
+            (ours.send_depth, ours.recv_depth, ours.mtu.bytes()),
+            (16, 4, 1024)
+        );
+        assert_eq!(
+            theirs,
+            Terms {
+                send_depth: 4,
+                recv_depth: 16,
+                ..ours
+            }
+        );
     }
 }

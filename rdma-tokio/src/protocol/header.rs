@@ -82,7 +82,11 @@ impl Header {
             data: bits >> 12 & DATA_MASK,
             large_run: bits & DATA_MASK,
         };
-        Ok(Self { kind, blocked: bits >> 27 & 1 == 1, grant })
+        Ok(Self {
+            kind,
+            blocked: bits >> 27 & 1 == 1,
+            grant,
+        })
     }
 }
 
@@ -92,8 +96,16 @@ mod tests {
 
     #[test]
     fn the_bits_are_as_the_book_says() {
-        let grant = Grant { data: 0x123, control: 5, large_run: 0x456 };
-        let header = Header { kind: Kind::First, blocked: true, grant };
+        let grant = Grant {
+            data: 0x123,
+            control: 5,
+            large_run: 0x456,
+        };
+        let header = Header {
+            kind: Kind::First,
+            blocked: true,
+            grant,
+        };
         assert_eq!(header.encode(), 0x3d12_3456);
         assert_eq!(Header::decode(0x3d12_3456), Ok(header));
     }
@@ -102,7 +114,10 @@ mod tests {
     fn the_kinds_keep_their_numbers() {
         use Kind::*;
         let kinds = (0..16).map(|kind| Header::decode(kind << 28).ok());
-        let known: Vec<_> = kinds.flatten().map(|h| (h.encode() >> 28, h.kind)).collect();
+        let known: Vec<_> = kinds
+            .flatten()
+            .map(|h| (h.encode() >> 28, h.kind))
+            .collect();
         let expected = [Whole, Packed, First, More, Credit, Ready, End, EndAck, Stop];
         assert_eq!(known, (1..).zip(expected).collect::<Vec<_>>());
     }

@@ -44,7 +44,12 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub fn new(max_message: usize) -> Self {
-        Self { entries: VecDeque::new(), partial: None, unread_bytes: 0, max_message }
+        Self {
+            entries: VecDeque::new(),
+            partial: None,
+            unread_bytes: 0,
+            max_message,
+        }
     }
 
     #[inline]
@@ -58,7 +63,10 @@ impl Inbox {
 
     #[inline]
     pub fn buffered(&self) -> usize {
-        let partial = self.partial.as_ref().map_or(0, |partial| partial.bytes.len());
+        let partial = self
+            .partial
+            .as_ref()
+            .map_or(0, |partial| partial.bytes.len());
         self.unread_bytes + self.entries.len() * ENTRY_COST + partial
     }
 
@@ -79,7 +87,13 @@ impl Inbox {
                     .ok_or(Fault::Violation("a first frame without a length"))?;
                 let length = u32::from_be_bytes(*length) as usize;
                 self.check_length(length)?;
-                return self.extend(Partial { bytes: Vec::new(), length }, start);
+                return self.extend(
+                    Partial {
+                        bytes: Vec::new(),
+                        length,
+                    },
+                    start,
+                );
             }
             (Kind::More, Some(partial)) => return self.extend(partial, bytes),
             (_, Some(_)) => return Err(Fault::Violation("a new message inside another")),
@@ -143,7 +157,10 @@ impl Inbox {
     fn check_length(&self, length: usize) -> Result<(), Fault> {
         match length <= self.max_message {
             true => Ok(()),
-            false => Err(Fault::TooLong { length, limit: self.max_message }),
+            false => Err(Fault::TooLong {
+                length,
+                limit: self.max_message,
+            }),
         }
     }
 

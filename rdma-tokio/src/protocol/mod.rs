@@ -27,24 +27,31 @@ pub(crate) const CONTROL_SLOTS: u32 = 4;
 pub(crate) enum Fault {
     /// The peer broke this rule.
     Violation(&'static str),
-    TooLong { length: usize, limit: usize },
-    OutOfMemory { length: usize },
+    TooLong {
+        length: usize,
+        limit: usize,
+    },
+    OutOfMemory {
+        length: usize,
+    },
 }
 
 impl From<Fault> for crate::Error {
     fn from(fault: Fault) -> Self {
         use std::io::ErrorKind::{InvalidData, OutOfMemory};
         match fault {
-            Fault::Violation(rule) => {
-                Self::new(InvalidData, format!("the peer broke the protocol with {rule}"))
-            }
+            Fault::Violation(rule) => Self::new(
+                InvalidData,
+                format!("the peer broke the protocol with {rule}"),
+            ),
             Fault::TooLong { length, limit } => Self::new(
                 InvalidData,
                 format!("the peer sent a message of {length} bytes, over the limit of {limit}"),
             ),
-            Fault::OutOfMemory { length } => {
-                Self::new(OutOfMemory, format!("no memory for a message of {length} bytes"))
-            }
+            Fault::OutOfMemory { length } => Self::new(
+                OutOfMemory,
+                format!("no memory for a message of {length} bytes"),
+            ),
         }
     }
 }

@@ -35,7 +35,14 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub fn new(limit: usize) -> Self {
-        Self { queue: VecDeque::new(), started: false, bytes: 0, limit, admitted: 0, taken: 0 }
+        Self {
+            queue: VecDeque::new(),
+            started: false,
+            bytes: 0,
+            limit,
+            admitted: 0,
+            taken: 0,
+        }
     }
 
     #[inline]
@@ -87,7 +94,12 @@ impl Outbox {
                 None => (Kind::Whole, None),
             },
         };
-        Some(DataFrame { kind, length, announced, messages })
+        Some(DataFrame {
+            kind,
+            length,
+            announced,
+            messages,
+        })
     }
 
     #[inline]
@@ -100,13 +112,21 @@ impl Outbox {
             length += PACKED_PREFIX + message.len();
             messages += 1;
         }
-        (messages > 1).then_some(DataFrame { kind: Kind::Packed, length, announced: None, messages })
+        (messages > 1).then_some(DataFrame {
+            kind: Kind::Packed,
+            length,
+            announced: None,
+            messages,
+        })
     }
 
     /// The frame's bytes, if they lie in one piece.
     #[inline]
     pub fn peek(&self, frame: &DataFrame) -> Option<&[u8]> {
-        self.queue.front().filter(|_| frame.kind != Kind::Packed)?.get(..frame.length)
+        self.queue
+            .front()
+            .filter(|_| frame.kind != Kind::Packed)?
+            .get(..frame.length)
     }
 
     /// Takes a frame that is not packed, without a copy.
@@ -116,7 +136,10 @@ impl Outbox {
         self.taken += frame.messages as u64;
         self.started = frame.messages == 0;
         match self.started {
-            true => self.queue.front_mut().map(|message| message.split_to(frame.length)),
+            true => self
+                .queue
+                .front_mut()
+                .map(|message| message.split_to(frame.length)),
             false => self.queue.pop_front(),
         }
         .unwrap_or_default()

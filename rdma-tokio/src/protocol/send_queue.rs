@@ -75,9 +75,16 @@ impl<H> SendQueue<H> {
     pub fn push(&mut self, purpose: Purpose, messages: u64, held: H) -> Posting {
         let sequence = self.next_sequence();
         self.room[purpose as usize] -= 1;
-        self.outstanding.push_back(Outstanding { purpose, messages, _held: held });
+        self.outstanding.push_back(Outstanding {
+            purpose,
+            messages,
+            _held: held,
+        });
         self.unsignaled = (self.unsignaled + 1) % self.signal_interval;
-        Posting { sequence, signaled: self.unsignaled == 0 }
+        Posting {
+            sequence,
+            signaled: self.unsignaled == 0,
+        }
     }
 
     pub fn end_chain(&mut self) {
@@ -89,7 +96,9 @@ impl<H> SendQueue<H> {
     #[inline]
     pub fn retire(&mut self, sequence: u64) -> Option<Purpose> {
         let index = usize::try_from(sequence.checked_sub(self.retired)?).ok()?;
-        let &Outstanding { purpose, messages, .. } = self.outstanding.get(index)?;
+        let &Outstanding {
+            purpose, messages, ..
+        } = self.outstanding.get(index)?;
         for request in self.outstanding.drain(..=index) {
             self.room[request.purpose as usize] += 1;
         }

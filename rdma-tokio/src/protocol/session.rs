@@ -101,10 +101,16 @@ impl<H> Session<H> {
     /// Takes the frame that filled the oldest posted receive.
     #[inline]
     pub fn handle_frame(&mut self, header: u32, payload: impl Payload) -> Result<(), Fault> {
-        let Header { kind, blocked, grant } = Header::decode(header)?;
+        let Header {
+            kind,
+            blocked,
+            grant,
+        } = Header::decode(header)?;
         let length = payload.as_ref().len();
         if (kind == Kind::Ready) != (self.role == Role::Acceptor && !self.ready) {
-            return Err(Fault::Violation("a ready frame that is missing or out of place"));
+            return Err(Fault::Violation(
+                "a ready frame that is missing or out of place",
+            ));
         }
         self.credits.update(grant)?;
         if !kind.carries_data() {
@@ -163,7 +169,8 @@ impl<H> Session<H> {
     /// the window still flows.
     #[inline]
     pub fn next_receive(&self) -> Option<Size> {
-        self.window.wanted(self.inbox.has_message() && self.inbox.buffered() > self.window_bytes)
+        self.window
+            .wanted(self.inbox.has_message() && self.inbox.buffered() > self.window_bytes)
     }
 
     /// Records a posted receive, which need not have the size that was asked for.
@@ -187,7 +194,9 @@ impl<H> Session<H> {
         } else if !self.queue.has_room(Purpose::Data) {
             Err(Stall::SendQueue)
         } else {
-            let capacity = self.capacity().min(sizing::capacity(largest, self.buffer_size));
+            let capacity = self
+                .capacity()
+                .min(sizing::capacity(largest, self.buffer_size));
             Ok(self.outbox.plan(capacity))
         }
     }
@@ -226,7 +235,12 @@ impl<H> Session<H> {
     pub fn begin_data(&mut self, frame: &DataFrame) -> u32 {
         self.credits.spend_data();
         let blocked = self.credits.data() == 0;
-        Header { kind: frame.kind, blocked, grant: self.window.announce() }.encode()
+        Header {
+            kind: frame.kind,
+            blocked,
+            grant: self.window.announce(),
+        }
+        .encode()
     }
 
     /// Records the frame whose bytes have just been taken.
@@ -268,7 +282,15 @@ impl<H> Session<H> {
             Kind::Stop => self.stop = Signal::Posted(posting.sequence),
             _ => {}
         }
-        (Header { kind, blocked: false, grant: self.window.announce() }.encode(), posting)
+        (
+            Header {
+                kind,
+                blocked: false,
+                grant: self.window.announce(),
+            }
+            .encode(),
+            posting,
+        )
     }
 
     pub fn has_one_sided_room(&self) -> bool {
@@ -276,7 +298,8 @@ impl<H> Session<H> {
     }
 
     pub fn send_one_sided(&mut self, held: H) -> Posting {
-        self.queue.push(Purpose::OneSided, self.outbox.taken(), held)
+        self.queue
+            .push(Purpose::OneSided, self.outbox.taken(), held)
     }
 
     /// Records that the latest request was signalled.

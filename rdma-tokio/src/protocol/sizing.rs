@@ -47,7 +47,9 @@ pub(crate) fn receive_slots(recv_depth: u32) -> u32 {
 pub(crate) fn queue_entries(config: &Config, device_maximum: u32) -> u32 {
     let each = send_slots(config.send_depth.min(MAX_DEPTH), config.read_depth)
         + receive_slots(config.recv_depth.min(MAX_DEPTH));
-    let entries = config.cq_entries.unwrap_or(config.connections_per_cq.saturating_mul(each));
+    let entries = config
+        .cq_entries
+        .unwrap_or(config.connections_per_cq.saturating_mul(each));
     entries.min(device_maximum)
 }
 
@@ -73,7 +75,10 @@ mod tests {
     #[test]
     fn depths_shrink_to_what_the_device_holds() {
         assert_eq!(fit_depths([16, 32, 8], 1 << 14, 1 << 15), Some([16, 32, 8]));
-        assert_eq!(fit_depths([9000, 9000, 0], 1 << 14, 1 << 15), Some([4000, 4000, 0]));
+        assert_eq!(
+            fit_depths([9000, 9000, 0], 1 << 14, 1 << 15),
+            Some([4000, 4000, 0])
+        );
         assert_eq!(fit_depths([64, 64, 8], 16, 1 << 15), Some([6, 12, 6]));
         assert_eq!(fit_depths([64, 64, 8], 1 << 14, 14), Some([2, 2, 2]));
         assert_eq!(fit_depths([1, 1, 1], 6, 11), Some([1, 1, 1]));

@@ -61,8 +61,14 @@ impl Window {
             depth,
             target,
             threshold,
-            data: Posted { announced: target, owed: 0 },
-            control: Posted { announced: CONTROL_SLOTS, owed: 0 },
+            data: Posted {
+                announced: target,
+                owed: 0,
+            },
+            control: Posted {
+                announced: CONTROL_SLOTS,
+                owed: 0,
+            },
             grant: Grant::default(),
             calm_frames: 0,
             large_for: 0,
@@ -102,7 +108,11 @@ impl Window {
     pub fn wanted(&self, withholding: bool) -> Option<Size> {
         let wanted = self.control.total() < CONTROL_SLOTS
             || (!withholding && self.data.total() < self.target);
-        wanted.then_some(if self.large_for > 0 { Size::Large } else { Size::Small })
+        wanted.then_some(if self.large_for > 0 {
+            Size::Large
+        } else {
+            Size::Small
+        })
     }
 
     #[inline]
@@ -120,7 +130,10 @@ impl Window {
     /// Whether enough data credit is owed for a frame of its own.
     #[inline]
     pub fn update_is_due(&self) -> bool {
-        let threshold = self.threshold.unwrap_or(self.target / 2 + 1).clamp(1, self.target);
+        let threshold = self
+            .threshold
+            .unwrap_or(self.target / 2 + 1)
+            .clamp(1, self.target);
         self.data.owed >= threshold || (self.data.owed > 0 && self.data.announced == 0)
     }
 

@@ -19,7 +19,10 @@ pub(crate) struct Blocking {
 
 impl Blocking {
     pub fn new(runtime: Handle) -> Self {
-        Self { runtime, turns: Arc::new(Semaphore::new(CONCURRENT_CALLS)) }
+        Self {
+            runtime,
+            turns: Arc::new(Semaphore::new(CONCURRENT_CALLS)),
+        }
     }
 
     pub fn runtime(&self) -> &Handle {
@@ -42,7 +45,10 @@ impl Blocking {
 
     /// Wraps a value whose destructor is slow.
     pub fn guard<T: Send + 'static>(&self, value: T) -> DropInBackground<T> {
-        DropInBackground { value: Some(value), blocking: self.clone() }
+        DropInBackground {
+            value: Some(value),
+            blocking: self.clone(),
+        }
     }
 }
 
@@ -55,7 +61,9 @@ pub(crate) struct DropInBackground<T: Send + 'static> {
 
 impl<T: Send + 'static> DropInBackground<T> {
     pub fn into_inner(mut self) -> T {
-        self.value.take().expect("only consuming methods take the value")
+        self.value
+            .take()
+            .expect("only consuming methods take the value")
     }
 }
 
@@ -63,19 +71,25 @@ impl<T: Send + 'static> Deref for DropInBackground<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.value.as_ref().expect("only consuming methods take the value")
+        self.value
+            .as_ref()
+            .expect("only consuming methods take the value")
     }
 }
 
 impl<T: Send + 'static> DerefMut for DropInBackground<T> {
     fn deref_mut(&mut self) -> &mut T {
-        self.value.as_mut().expect("only consuming methods take the value")
+        self.value
+            .as_mut()
+            .expect("only consuming methods take the value")
     }
 }
 
 impl<T: Send + 'static> Drop for DropInBackground<T> {
     fn drop(&mut self) {
-        let Some(value) = self.value.take() else { return };
+        let Some(value) = self.value.take() else {
+            return;
+        };
         let blocking = self.blocking.clone();
         self.blocking.runtime.spawn(async move {
             let dropped = blocking.run(move || {

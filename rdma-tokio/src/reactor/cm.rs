@@ -34,12 +34,18 @@ impl CmRouter {
         let source = source::register(runtime, channel.clone())?;
         let stop = CancellationToken::new();
         let routes = Mutex::new(Ok(HashMap::new()));
-        let router = Arc::new(Self { channel, routes, _stop: stop.clone().drop_guard() });
+        let router = Arc::new(Self {
+            channel,
+            routes,
+            _stop: stop.clone().drop_guard(),
+        });
         let task = RouterTask(Arc::downgrade(&router));
         runtime.spawn(stop.run_until_cancelled_owned(async move {
             loop {
                 let event = source::next_event(&source, CmChannel::next_event).await;
-                let Some(router) = task.0.upgrade() else { return };
+                let Some(router) = task.0.upgrade() else {
+                    return;
+                };
                 match event {
                     Ok(event) => router.route(event.id, event.kind),
                     Err(error) => return router.fail(error),
@@ -70,7 +76,11 @@ impl CmRouter {
         if let Ok(routes) = &mut *self.routes.lock() {
             routes.insert(id.id(), sender);
         }
-        CmEvents { router: self.clone(), id: id.id(), receiver }
+        CmEvents {
+            router: self.clone(),
+            id: id.id(),
+            receiver,
+        }
     }
 
     fn route(self: &Arc<Self>, id: u64, kind: CmEventKind) {
@@ -81,7 +91,12 @@ impl CmRouter {
             }
             other => CmStep::Other(other),
         };
-        let route = self.routes.lock().as_ref().ok().and_then(|routes| routes.get(&id).cloned());
+        let route = self
+            .routes
+            .lock()
+            .as_ref()
+            .ok()
+            .and_then(|routes| routes.get(&id).cloned());
         if route.is_none_or(|route| route.try_send(step).is_err()) {
             tracing::debug!(id, "dropped a connection manager event that nobody takes");
         }
@@ -135,6 +150,12 @@ impl CmEvents {
 
 impl Drop for CmEvents {
     fn drop(&mut self) {
-        let _sender = self.router.routes.lock().as_mut().ok().map(|routes| routes.remove(&self.id));
+        let _sender = self
+            .router
+            .routes
+            .lock()
+            .as_mut()
+            .ok()
+            .map(|routes| routes.remove(&self.id));
     }
 }

@@ -25,7 +25,11 @@ pub(super) fn spawn(
     config: &Config,
 ) -> Result<()> {
     let channel = source::register(runtime, channel)?;
-    let mut driver = Driver { queue, channel, armed: false };
+    let mut driver = Driver {
+        queue,
+        channel,
+        armed: false,
+    };
     let (mode, policy) = (config.wait_mode, SpinPolicy::new(config.spin_time));
     runtime.spawn(async move {
         let Err(error) = match mode {

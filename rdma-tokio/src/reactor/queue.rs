@@ -65,7 +65,11 @@ impl SharedQueue {
         let batch = [Completion::default(); BATCH];
         Self {
             queue,
-            routing: Mutex::new(Routing { slots: Slots::new(), batch, resuming: Vec::new() }),
+            routing: Mutex::new(Routing {
+                slots: Slots::new(),
+                batch,
+                resuming: Vec::new(),
+            }),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
             driver: AtomicWaker::new(),
@@ -131,7 +135,10 @@ impl SharedQueue {
     pub(super) fn poll(&self) -> Polled {
         let mut wakeups = Wakeups::default();
         let more = self.dispatch(&mut self.routing.lock(), &mut wakeups);
-        Polled { more, woke: !wakeups.is_empty() }
+        Polled {
+            more,
+            woke: !wakeups.is_empty(),
+        }
     }
 
     /// Says whether the batch was full.
@@ -146,7 +153,8 @@ impl SharedQueue {
             }
         };
         // The lock makes this the only writer.
-        self.completions.store(self.completions() + count as u64, Ordering::Relaxed);
+        self.completions
+            .store(self.completions() + count as u64, Ordering::Relaxed);
         for run in routing.batch[..count].chunk_by(|a, b| Slot::of(a.id) == Slot::of(b.id)) {
             match routing.slots.owner(Slot::of(run[0].id)) {
                 Some(owner) => owner.complete(run, wakeups),
@@ -163,7 +171,9 @@ impl SharedQueue {
         }
         self.has_deferred.swap(false, Ordering::AcqRel);
         let mut wakeups = Wakeups::default();
-        let Routing { slots, resuming, .. } = &mut *self.routing.lock();
+        let Routing {
+            slots, resuming, ..
+        } = &mut *self.routing.lock();
         std::mem::swap(resuming, &mut self.deferred.lock());
         for owner in resuming.drain(..).filter_map(|slot| slots.owner(slot)) {
             owner.resume(&mut wakeups);
@@ -192,8 +202,14 @@ impl SharedQueue {
 
     fn fail_owners(&self, routing: &Routing, error: Error, wakeups: &mut Wakeups) {
         let error = self.failure.get_or_init(|| error);
-        routing.slots.owners().for_each(|owner| owner.fail(error, wakeups));
-        self.driver.take().into_iter().for_each(|driver| wakeups.push(driver));
+        routing
+            .slots
+            .owners()
+            .for_each(|owner| owner.fail(error, wakeups));
+        self.driver
+            .take()
+            .into_iter()
+            .for_each(|driver| wakeups.push(driver));
     }
 
     pub(super) fn claim(&self) -> Option<Slot> {

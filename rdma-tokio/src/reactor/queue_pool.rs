@@ -37,7 +37,13 @@ pub(crate) struct QueuePool {
 
 impl QueuePool {
     pub fn new(device: Device, config: Arc<Config>, runtime: Handle) -> Self {
-        Self { device, config, runtime, ledger: Mutex::default(), admitting: Mutex::default() }
+        Self {
+            device,
+            config,
+            runtime,
+            ledger: Mutex::default(),
+            admitting: Mutex::default(),
+        }
     }
 
     /// The entries that a new queue is asked for.
@@ -52,8 +58,15 @@ impl QueuePool {
             Some(queue) => queue,
             None => self.open(entries)?,
         };
-        let slot = queue.claim().expect("owners are counted against the number of slots");
-        Ok(Reservation { pool: self.clone(), queue, slot, entries })
+        let slot = queue
+            .claim()
+            .expect("owners are counted against the number of slots");
+        Ok(Reservation {
+            pool: self.clone(),
+            queue,
+            slot,
+            entries,
+        })
     }
 
     fn share(&self, entries: u32) -> Option<Arc<SharedQueue>> {
@@ -68,7 +81,11 @@ impl QueuePool {
                 && entries <= tenancy.entries - tenancy.reserved
                 && tenancy.queue.failure().is_none()
         };
-        let emptiest = ledger.open.iter_mut().filter(has_room).min_by_key(|open| open.owners)?;
+        let emptiest = ledger
+            .open
+            .iter_mut()
+            .filter(has_room)
+            .min_by_key(|open| open.owners)?;
         if idle_workers && emptiest.owners >= OWNERS_BEFORE_SPREADING {
             return None;
         }
@@ -91,18 +108,32 @@ impl QueuePool {
         let channel = CompletionChannel::new(&self.device)?;
         let queue = CompletionQueue::new(&channel, entries, vector)?;
         let (device, granted) = (self.device.name(), queue.capacity());
-        tracing::debug!(device, requested = entries, granted, vector, "opened a completion queue");
+        tracing::debug!(
+            device,
+            requested = entries,
+            granted,
+            vector,
+            "opened a completion queue"
+        );
         let queue = Arc::new(SharedQueue::new(queue));
         driver::spawn(&self.runtime, channel, queue.clone(), &self.config)?;
         let mut ledger = self.ledger.lock();
         ledger.opened = ledger.opened.wrapping_add(1);
-        ledger.open.push(Tenancy { queue: queue.clone(), entries, reserved, owners: 1 });
+        ledger.open.push(Tenancy {
+            queue: queue.clone(),
+            entries,
+            reserved,
+            owners: 1,
+        });
         Ok(queue)
     }
 
     fn release(&self, queue: &Arc<SharedQueue>, entries: u32) {
         let mut ledger = self.ledger.lock();
-        let Some(index) = ledger.open.iter().position(|open| Arc::ptr_eq(&open.queue, queue))
+        let Some(index) = ledger
+            .open
+            .iter()
+            .position(|open| Arc::ptr_eq(&open.queue, queue))
         else {
             return;
         };
@@ -122,7 +153,13 @@ impl QueuePool {
 
     /// Fails the queue with this id, or all of them.
     pub fn fail(&self, id: Option<u64>, error: &Error) {
-        let queues: Vec<_> = self.ledger.lock().open.iter().map(|open| open.queue.clone()).collect();
+        let queues: Vec<_> = self
+            .ledger
+            .lock()
+            .open
+            .iter()
+            .map(|open| open.queue.clone())
+            .collect();
         for queue in queues {
             if id.is_none_or(|id| id == queue.completion_queue().id()) {
                 queue.fail(error.clone());
@@ -156,7 +193,10 @@ impl Drop for QueuePool {
 }
 
 fn closed() -> Error {
-    Error::new(std::io::ErrorKind::NotConnected, "the completion queue is closed")
+    Error::new(
+        std::io::ErrorKind::NotConnected,
+        "the completion queue is closed",
+    )
 }
 
 /// A slot and room on a completion queue. Drop it after destroying the queue pair, and not under

@@ -19,7 +19,10 @@ impl Slot {
 
     #[inline]
     pub(super) fn of(request_id: u64) -> Self {
-        Self { index: (request_id >> 48) as u16, generation: (request_id >> 32) as u16 }
+        Self {
+            index: (request_id >> 48) as u16,
+            generation: (request_id >> 32) as u16,
+        }
     }
 }
 
@@ -44,7 +47,10 @@ impl<T> Slots<T> {
     pub const LIMIT: u32 = 1 << 16;
 
     pub fn new() -> Self {
-        Self { entries: Vec::new(), vacant: VecDeque::new() }
+        Self {
+            entries: Vec::new(),
+            vacant: VecDeque::new(),
+        }
     }
 
     pub fn claim(&mut self) -> Option<Slot> {
@@ -52,11 +58,17 @@ impl<T> Slots<T> {
             Some(index) => index,
             None => {
                 let index = u16::try_from(self.entries.len()).ok()?;
-                self.entries.push(Entry { generation: 0, owner: None });
+                self.entries.push(Entry {
+                    generation: 0,
+                    owner: None,
+                });
                 index
             }
         };
-        Some(Slot { index, generation: self.entries[usize::from(index)].generation })
+        Some(Slot {
+            index,
+            generation: self.entries[usize::from(index)].generation,
+        })
     }
 
     pub fn attach(&mut self, slot: Slot, owner: T) {
@@ -74,7 +86,10 @@ impl<T> Slots<T> {
     #[inline]
     pub fn owner(&self, slot: Slot) -> Option<&T> {
         let entry = self.entries.get(usize::from(slot.index))?;
-        entry.owner.as_ref().filter(|_| entry.generation == slot.generation)
+        entry
+            .owner
+            .as_ref()
+            .filter(|_| entry.generation == slot.generation)
     }
 
     pub fn owners(&self) -> impl Iterator<Item = &T> {

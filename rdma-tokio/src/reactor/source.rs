@@ -29,7 +29,10 @@ pub(super) fn register<T: EventSource>(runtime: &Handle, object: T) -> Result<As
     let registered = unsafe { AsyncFd::register_with_interest(Source(object), Interest::READABLE) };
     registered.map_err(|cause| {
         let cause = std::io::Error::from(cause);
-        Error::new(cause.kind(), format!("cannot register a descriptor with tokio: {cause}"))
+        Error::new(
+            cause.kind(),
+            format!("cannot register a descriptor with tokio: {cause}"),
+        )
     })
 }
 

@@ -20,7 +20,12 @@ pub(super) struct SpinPolicy {
 
 impl SpinPolicy {
     pub fn new(spin_time: Duration) -> Self {
-        Self { spin_time, score: 0, short_sleeps: 0, patience: MIN_PATIENCE }
+        Self {
+            spin_time,
+            score: 0,
+            short_sleeps: 0,
+            patience: MIN_PATIENCE,
+        }
     }
 
     pub fn spin_time(&self) -> Duration {
@@ -89,6 +94,14 @@ mod tests {
 
     #[test]
     fn a_spin_time_of_zero_never_spins() {
-        assert_eq!(spins(&mut SpinPolicy::new(Duration::ZERO), 1000, Duration::ZERO, true), 0);
+        assert_eq!(
+            spins(
+                &mut SpinPolicy::new(Duration::ZERO),
+                1000,
+                Duration::ZERO,
+                true
+            ),
+            0
+        );
     }
 }

@@ -50,7 +50,10 @@ pub(crate) struct WaitList<C> {
 
 impl<C> Default for WaitList<C> {
     fn default() -> Self {
-        Self { waiters: Vec::new(), next_ticket: 0 }
+        Self {
+            waiters: Vec::new(),
+            next_ticket: 0,
+        }
     }
 }
 
@@ -63,7 +66,11 @@ impl<C> WaitList<C> {
         }
         self.next_ticket += 1;
         ticket.0 = Some(self.next_ticket);
-        self.waiters.push(Waiter { ticket: self.next_ticket, condition, waker: waker.clone() });
+        self.waiters.push(Waiter {
+            ticket: self.next_ticket,
+            condition,
+            waker: waker.clone(),
+        });
     }
 
     #[inline]
@@ -78,7 +85,10 @@ impl<C> WaitList<C> {
     #[inline]
     pub fn wake(&mut self, wakeups: &mut Wakeups, holds: impl Fn(&C) -> bool) {
         if self.waiters.iter().any(|waiter| holds(&waiter.condition)) {
-            for waiter in self.waiters.extract_if(.., |waiter| holds(&waiter.condition)) {
+            for waiter in self
+                .waiters
+                .extract_if(.., |waiter| holds(&waiter.condition))
+            {
                 wakeups.push(waiter.waker);
             }
         }
@@ -86,6 +96,8 @@ impl<C> WaitList<C> {
 
     #[inline]
     fn find(&self, ticket: &Ticket) -> Option<usize> {
-        self.waiters.binary_search_by_key(&ticket.0?, |waiter| waiter.ticket).ok()
+        self.waiters
+            .binary_search_by_key(&ticket.0?, |waiter| waiter.ticket)
+            .ok()
     }
 }

@@ -37,7 +37,11 @@ pub(super) struct Chain<'a> {
 impl<'a> Chain<'a> {
     #[inline]
     pub fn new(scratch: &'a mut Scratch) -> Self {
-        Self { links: SmallVec::new(), scratch, used: 0 }
+        Self {
+            links: SmallVec::new(),
+            scratch,
+            used: 0,
+        }
     }
 
     #[inline]
@@ -54,32 +58,54 @@ impl<'a> Chain<'a> {
         let address = space.as_ptr().expose_provenance() as u64;
         match length {
             0 => Body::Empty,
-            _ => Body::Inline([Segment { address, length: length as u32, key: 0 }]),
+            _ => Body::Inline([Segment {
+                address,
+                length: length as u32,
+                key: 0,
+            }]),
         }
     }
 
     /// The session holds the memory of `body` under this posting, unless it is inline.
     #[inline]
     pub fn push(&mut self, posting: Posting, immediate: Option<u32>, body: Body) {
-        self.links.push(Link { posting, immediate, body });
+        self.links.push(Link {
+            posting,
+            immediate,
+            body,
+        });
     }
 
     #[inline]
     pub fn post(&mut self, session: &mut Session, wire: &Wire, stats: &mut Stats) -> Result<()> {
-        let Some(last) = self.links.last_mut() else { return Ok(()) };
+        let Some(last) = self.links.last_mut() else {
+            return Ok(());
+        };
         // Without a completion, the slots and buffers of the chain's tail would never come back.
         last.posting.signaled = true;
         session.end_chain();
         let mut requests = SmallVec::<[SendRequest<'_>; LONGEST]>::new();
-        for Link { posting, immediate, body } in &self.links {
+        for Link {
+            posting,
+            immediate,
+            body,
+        } in &self.links
+        {
             let segments = match body {
                 Body::Empty => &[][..],
                 Body::Inline(one) | Body::One(one) => one,
                 Body::Two(two) => two,
             };
             let id = wire.slot.request_id(posting.sequence as u32 & !RECEIVE_TAG);
-            let mut request = SendRequest::new(id, Operation::Send { immediate: *immediate }, segments);
-            (request.signaled, request.inline) = (posting.signaled, matches!(body, Body::Inline(_)));
+            let mut request = SendRequest::new(
+                id,
+                Operation::Send {
+                    immediate: *immediate,
+                },
+                segments,
+            );
+            (request.signaled, request.inline) =
+                (posting.signaled, matches!(body, Body::Inline(_)));
             stats.signaled_requests += u64::from(request.signaled);
             stats.inline_requests += u64::from(request.inline);
             requests.push(request);

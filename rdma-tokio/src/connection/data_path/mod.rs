@@ -45,8 +45,15 @@ impl Shelves {
     pub fn new(adapter: &Adapter, terms: &Terms) -> Self {
         let capacity = |size| sizing::capacity(size, terms.buffer_size);
         let large_is_larger = capacity(Size::Large) > capacity(Size::Small);
-        let large = adapter.shelf(if large_is_larger { Size::Large } else { Size::Small });
-        Self { small: adapter.shelf(Size::Small), large }
+        let large = adapter.shelf(if large_is_larger {
+            Size::Large
+        } else {
+            Size::Small
+        });
+        Self {
+            small: adapter.shelf(Size::Small),
+            large,
+        }
     }
 
     #[inline]

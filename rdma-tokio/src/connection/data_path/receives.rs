@@ -36,7 +36,9 @@ impl Receives {
         let shelves = Shelves::new(adapter, terms);
         let initial = sizing::receive_slots(sizing::initial_window(terms.recv_depth));
         Ok(Self {
-            spare: (0..initial).map(|_| shelves.small.take()).collect::<Result<_>>()?,
+            spare: (0..initial)
+                .map(|_| shelves.small.take())
+                .collect::<Result<_>>()?,
             posted: VecDeque::new(),
             completed: 0,
             arena: Arena::default(),
@@ -59,18 +61,37 @@ impl Receives {
 
     /// Takes the completion that [`expects`](Self::expects) agreed to.
     #[inline]
-    pub fn complete(&mut self, completion: &Completion, session: &mut Session) -> Result<(), Fault> {
-        let Some(buffer) = self.posted.pop_front() else { return Ok(()) };
+    pub fn complete(
+        &mut self,
+        completion: &Completion,
+        session: &mut Session,
+    ) -> Result<(), Fault> {
+        let Some(buffer) = self.posted.pop_front() else {
+            return Ok(());
+        };
         self.completed = self.completed.wrapping_add(1);
-        let frame = buffer.bytes().get(..completion.length as usize).filter(|_| !completion.written);
+        let frame = buffer
+            .bytes()
+            .get(..completion.length as usize)
+            .filter(|_| !completion.written);
         let frame = frame.ok_or(Fault::Violation("a WRITE with immediate data"))?;
         let (header, start) = match self.immediate {
             true => (completion.immediate, 0),
-            false => (frame.first_chunk().copied().map(u32::from_be_bytes), HEADER_LENGTH),
+            false => (
+                frame.first_chunk().copied().map(u32::from_be_bytes),
+                HEADER_LENGTH,
+            ),
         };
         let header = header.ok_or(Fault::Violation("a frame without a header"))?;
         let (range, mut buffer) = (start..frame.len(), Some(buffer));
-        let handled = session.handle_frame(header, Arrived { receives: self, buffer: &mut buffer, range });
+        let handled = session.handle_frame(
+            header,
+            Arrived {
+                receives: self,
+                buffer: &mut buffer,
+                range,
+            },
+        );
         self.spare.extend(buffer);
         handled
     }
@@ -99,7 +120,11 @@ impl Receives {
     #[inline]
     fn find(&mut self, size: Size) -> Option<Lease> {
         let shelf = self.shelves.of(size);
-        match self.spare.iter().rposition(|spare| spare.size() == shelf.buffer_bytes()) {
+        match self
+            .spare
+            .iter()
+            .rposition(|spare| spare.size() == shelf.buffer_bytes())
+        {
             Some(index) => Some(self.spare.swap_remove(index)),
             None => shelf.try_take().or_else(|| self.spare.pop()),
         }
@@ -124,7 +149,10 @@ impl Receives {
             let mut requests = SmallVec::<[ReceiveRequest<'_>; LONGEST_CHAIN]>::new();
             for segments in segments.chunks(1) {
                 let tag = self.completed.wrapping_add(first as u32) | RECEIVE_TAG;
-                requests.push(ReceiveRequest { id: wire.slot.request_id(tag), segments });
+                requests.push(ReceiveRequest {
+                    id: wire.slot.request_id(tag),
+                    segments,
+                });
                 first += 1;
             }
             // SAFETY: the buffers stay in `posted`, unread, until their completions are polled, or
@@ -145,15 +173,23 @@ struct Arrived<'a> {
 impl AsRef<[u8]> for Arrived<'_> {
     #[inline]
     fn as_ref(&self) -> &[u8] {
-        self.buffer.as_ref().map_or(&[], |buffer| &buffer.bytes()[self.range.clone()])
+        self.buffer
+            .as_ref()
+            .map_or(&[], |buffer| &buffer.bytes()[self.range.clone()])
     }
 }
 
 impl Payload for Arrived<'_> {
     #[inline]
     fn into_bytes(self) -> Bytes {
-        let Self { receives, buffer: place, range } = self;
-        let Some(buffer) = place else { return Bytes::new() };
+        let Self {
+            receives,
+            buffer: place,
+            range,
+        } = self;
+        let Some(buffer) = place else {
+            return Bytes::new();
+        };
         if range.len() <= LONGEST_IN_ARENA {
             return receives.arena.copy(&buffer.bytes()[range]);
         }
@@ -182,7 +218,9 @@ impl Arena {
         if !self.current.try_reclaim(bytes.len()) {
             std::mem::swap(&mut self.current, &mut self.previous);
             if !self.current.try_reclaim(bytes.len()) {
-                self.size = (self.size * 2).clamp(SMALLEST_ARENA, LARGEST_ARENA).max(bytes.len());
+                self.size = (self.size * 2)
+                    .clamp(SMALLEST_ARENA, LARGEST_ARENA)
+                    .max(bytes.len());
                 self.current = BytesMut::with_capacity(self.size);
             }
         }

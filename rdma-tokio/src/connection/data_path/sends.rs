@@ -80,7 +80,10 @@ impl Sends {
                 Some(queue) => Guarantee::Global(TurnTaker::new(queue, resume)),
                 None => Guarantee::Own(shelves.small.take()?, 0),
             },
-            prefixes: adapter.pool.shelf((slots * 8).next_power_of_two().max(512)).take()?,
+            prefixes: adapter
+                .pool
+                .shelf((slots * 8).next_power_of_two().max(512))
+                .take()?,
             immediate: params.terms.immediate,
             inline_limit: params.inline_limit() as usize,
             gathers: params.requested().send_segments > 1,
@@ -139,7 +142,10 @@ impl Sends {
         stats.one_sided_requests += 1;
         let id = wire.slot.request_id(sequence as u32 & !RECEIVE_TAG);
         // SAFETY: the session keeps `held` until the request retires or the queue pair is gone.
-        let posted = unsafe { wire.queue_pair.post_send(&[SendRequest::new(id, operation, segments)]) };
+        let posted = unsafe {
+            wire.queue_pair
+                .post_send(&[SendRequest::new(id, operation, segments)])
+        };
         posted.map_err(|refusal| refusal.error.into())
     }
 
@@ -172,7 +178,9 @@ impl Sends {
         chain: &mut Chain<'_>,
         stats: &mut Stats,
     ) -> Result<bool, Stall> {
-        let Some(frame) = session.next_data(Size::Large)? else { return Ok(false) };
+        let Some(frame) = session.next_data(Size::Large)? else {
+            return Ok(false);
+        };
         let mut turn = match &mut self.guarantee {
             Guarantee::Global(turns) => Some(turns.try_take().ok_or(Stall::Pool)?),
             Guarantee::Own(..) => None,
@@ -190,7 +198,11 @@ impl Sends {
             self.send_in_place(session, &frame, key)
         } else if let Some(turn) = &mut turn {
             let (immediate, prefix) = self.begin(session, &frame);
-            (immediate, copy(session, &frame, &prefix, turn.lease()), Held::Nothing)
+            (
+                immediate,
+                copy(session, &frame, &prefix, turn.lease()),
+                Held::Nothing,
+            )
         } else {
             self.send_copy(session, frame)?
         };
@@ -210,7 +222,10 @@ impl Sends {
     #[inline]
     fn begin(&self, session: &mut Session, frame: &DataFrame) -> (Option<u32>, Prefix) {
         let (immediate, mut prefix) = self.place_header(session.begin_data(frame));
-        frame.announced.into_iter().for_each(|length| prefix.push(length));
+        frame
+            .announced
+            .into_iter()
+            .for_each(|length| prefix.push(length));
         (immediate, prefix)
     }
 
@@ -225,7 +240,9 @@ impl Sends {
 
     fn key_in_place(&self, session: &Session, frame: &DataFrame) -> Option<u32> {
         let possible = frame.length > 0 && (self.gathers || self.prefix_length(frame) == 0);
-        self.adapter.pool.key_of(session.peek(frame).filter(|_| possible)?)
+        self.adapter
+            .pool
+            .key_of(session.peek(frame).filter(|_| possible)?)
     }
 
     fn send_in_place(
@@ -237,7 +254,11 @@ impl Sends {
         let (immediate, prefix) = self.begin(session, frame);
         let bytes = session.take(frame);
         let address = bytes.as_ptr().expose_provenance() as u64;
-        let payload = Segment { address, length: bytes.len() as u32, key };
+        let payload = Segment {
+            address,
+            length: bytes.len() as u32,
+            key,
+        };
         let body = match prefix.length {
             0 => Body::One([payload]),
             _ => Body::Two([self.register(session.next_sequence(), &prefix), payload]),
@@ -261,8 +282,7 @@ impl Sends {
                 frame = session.next_data(Size::Small)?.ok_or(Stall::Pool)?;
             }
         }
-        let own_is_free =
-            matches!(self.guarantee, Guarantee::Own(_, busy_below) if busy_below <= session.retired());
+        let own_is_free = matches!(self.guarantee, Guarantee::Own(_, busy_below) if busy_below <= session.retired());
         if pooled.is_none() && !own_is_free {
             pooled = Some(self.shelves.of(Size::Small).try_take().ok_or(Stall::Pool)?);
         }
@@ -283,7 +303,9 @@ impl Sends {
         let (header, posting) = session.send_control(kind, Held::Nothing);
         let (immediate, prefix) = self.place_header(header);
         let body = match prefix.length <= self.inline_limit {
-            true => chain.inline(prefix.length, |mut space| space.put_slice(prefix.as_slice())),
+            true => chain.inline(prefix.length, |mut space| {
+                space.put_slice(prefix.as_slice())
+            }),
             false => Body::One([self.register(posting.sequence, &prefix)]),
         };
         chain.push(posting, immediate, body);
@@ -291,7 +313,10 @@ impl Sends {
 
     fn register(&mut self, sequence: u64, prefix: &Prefix) -> Segment {
         let word = self.prefixes.store_word(sequence as usize, prefix.bytes);
-        Segment { length: prefix.length as u32, ..word }
+        Segment {
+            length: prefix.length as u32,
+            ..word
+        }
     }
 }
 

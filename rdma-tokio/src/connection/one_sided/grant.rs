@@ -30,7 +30,10 @@ impl Windows {
 
     pub fn close_all(&self) {
         let windows = std::mem::take(&mut *self.0.lock());
-        windows.iter().filter_map(Weak::upgrade).for_each(|window| *window.lock() = None);
+        windows
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|window| *window.lock() = None);
     }
 }
 
@@ -51,19 +54,36 @@ struct Exposed {
 }
 
 impl Exposed {
-    fn new(adapter: &Adapter, bytes: Vec<u8>, remote: Access) -> Result<Self, BufferError<Vec<u8>>> {
+    fn new(
+        adapter: &Adapter,
+        bytes: Vec<u8>,
+        remote: Access,
+    ) -> Result<Self, BufferError<Vec<u8>>> {
         let has_windows = adapter.device().attributes().memory_windows;
-        let window = match has_windows.then(|| MemoryWindow::new(&adapter.domain)).transpose() {
+        let window = match has_windows
+            .then(|| MemoryWindow::new(&adapter.domain))
+            .transpose()
+        {
             Ok(window) => window,
             Err(error) => return Err(BufferError::new(error, bytes)),
         };
-        let mut access = if has_windows { Access::BIND_WINDOW } else { remote };
+        let mut access = if has_windows {
+            Access::BIND_WINDOW
+        } else {
+            remote
+        };
         access.set(Access::LOCAL_WRITE, remote != Access::REMOTE_READ);
         let region = MemoryRegion::register(&adapter.domain, bytes, access)
             .map_err(|(error, bytes)| BufferError::new(error, bytes))?;
-        let key = window.as_ref().map_or(region.remote_key(), MemoryWindow::remote_key);
+        let key = window
+            .as_ref()
+            .map_or(region.remote_key(), MemoryWindow::remote_key);
         let window = window.map(|window| Closing(Arc::new(Mutex::new(Some(window)))));
-        Ok(Self { window, region, key })
+        Ok(Self {
+            window,
+            region,
+            key,
+        })
     }
 }
 
@@ -113,7 +133,11 @@ impl Connection {
     ///
     /// # Cancel safety
     /// Dropping the future frees the memory.
-    pub async fn grant(&self, memory: Vec<u8>, rights: Rights) -> Result<Grant, BufferError<Vec<u8>>> {
+    pub async fn grant(
+        &self,
+        memory: Vec<u8>,
+        rights: Rights,
+    ) -> Result<Grant, BufferError<Vec<u8>>> {
         let remote = match self.remote_access(rights) {
             Ok(remote) => remote,
             Err(error) => return Err(BufferError::new(error, memory)),
@@ -128,14 +152,29 @@ impl Connection {
         });
         let never_ran = |error| BufferError::new(error, std::mem::take(&mut *memory.lock()));
         let exposed = exposed.await.map_err(never_ran)??;
-        let (address, size) = (exposed.region.as_ptr().addr() as u64, exposed.region.size() as u64);
-        let token = Token { address, size, key: exposed.key, rights };
-        let grant = Grant { exposed, token, blocking };
+        let (address, size) = (
+            exposed.region.as_ptr().addr() as u64,
+            exposed.region.size() as u64,
+        );
+        let token = Token {
+            address,
+            size,
+            key: exposed.key,
+            rights,
+        };
+        let grant = Grant {
+            exposed,
+            token,
+            blocking,
+        };
         match self.bind(&grant.exposed, remote).await {
             Ok(()) => Ok(grant),
             Err(error) => {
                 self.shared.when(Awaited::Released, |_| ()).await;
-                Err(BufferError::new(error, grant.revoke().await.unwrap_or_default()))
+                Err(BufferError::new(
+                    error,
+                    grant.revoke().await.unwrap_or_default(),
+                ))
             }
         }
     }
@@ -154,13 +193,21 @@ impl Connection {
     }
 
     async fn bind(&self, exposed: &Arc<DropInBackground<Exposed>>, access: Access) -> Result<()> {
-        let Some(Closing(slot)) = &exposed.window else { return Ok(()) };
+        let Some(Closing(slot)) = &exposed.window else {
+            return Ok(());
+        };
         self.details.windows.add(slot);
         let post = |state: &mut State| {
             state.check()?;
             let (window, region) = (slot.lock(), &exposed.region);
-            let window = window.as_ref().expect("windows are closed only after a failure");
-            let bind = Operation::Bind { window, region, access };
+            let window = window
+                .as_ref()
+                .expect("windows are closed only after a failure");
+            let bind = Operation::Bind {
+                window,
+                region,
+                access,
+            };
             // SAFETY: the held clone keeps the region alive, and the window until the queue pair
             // has stopped. The request has no segments.
             unsafe { state.post_one_sided(bind, &[], Held::Memory(exposed.clone())) }
@@ -206,10 +253,18 @@ impl Grant {
     /// # Cancel safety
     /// Dropping the future revokes the grant and frees the memory.
     pub async fn revoke(self) -> Result<Vec<u8>> {
-        let Self { exposed, blocking, .. } = self;
+        let Self {
+            exposed, blocking, ..
+        } = self;
         let revoked = blocking.run(move || {
-            let in_use = || Error::new(io::ErrorKind::ResourceBusy, "the device still holds the grant");
-            let Exposed { window, region, .. } = Arc::into_inner(exposed).ok_or_else(in_use)?.into_inner();
+            let in_use = || {
+                Error::new(
+                    io::ErrorKind::ResourceBusy,
+                    "the device still holds the grant",
+                )
+            };
+            let Exposed { window, region, .. } =
+                Arc::into_inner(exposed).ok_or_else(in_use)?.into_inner();
             drop(window);
             Ok(region.deregister()?)
         });

@@ -13,7 +13,11 @@ pub(super) async fn bounce_buffer(
     essential: bool,
 ) -> Result<Option<Lease>> {
     let small = adapter.shelf(Size::Small);
-    let shelf = if length <= small.buffer_bytes() { small } else { adapter.shelf(Size::Large) };
+    let shelf = if length <= small.buffer_bytes() {
+        small
+    } else {
+        adapter.shelf(Size::Large)
+    };
     match shelf.try_take() {
         None if essential => adapter.blocking.run(move || shelf.take()).await.map(Some),
         lease => Ok(lease),
@@ -33,13 +37,20 @@ impl Landing {
     }
 
     /// Room for up to `length` bytes. If it is not `essential`, there may be none.
-    pub async fn new(adapter: &Arc<Adapter>, length: usize, essential: bool) -> Result<Option<Self>> {
+    pub async fn new(
+        adapter: &Arc<Adapter>,
+        length: usize,
+        essential: bool,
+    ) -> Result<Option<Self>> {
         if !Self::must_be_exposed(adapter) {
-            return Ok(bounce_buffer(adapter, length, essential).await?.map(Self::Pooled));
+            return Ok(bounce_buffer(adapter, length, essential)
+                .await?
+                .map(Self::Pooled));
         }
         let (owner, access) = (adapter.clone(), Access::LOCAL_WRITE | Access::REMOTE_WRITE);
         let register = move || {
-            let region = MemoryRegion::allocate(&owner.domain, length.min(LONGEST_EXPOSED), access)?;
+            let region =
+                MemoryRegion::allocate(&owner.domain, length.min(LONGEST_EXPOSED), access)?;
             Ok(Self::Exposed(owner.blocking.guard(region)))
         };
         match adapter.blocking.run(register).await {

@@ -37,9 +37,15 @@ impl Connection {
     /// # Safety
     /// `held` must keep the segment, and what the operation names, alive and registered. The
     /// program must not touch the segment until `finish` has succeeded.
-    async unsafe fn start(&self, operation: Operation<'_>, segment: Segment, held: Held) -> Result<u64> {
+    async unsafe fn start(
+        &self,
+        operation: Operation<'_>,
+        segment: Segment,
+        held: Held,
+    ) -> Result<u64> {
         // SAFETY: the caller's promise.
-        let post = |state: &mut super::State| unsafe { state.post_one_sided(operation, &[segment], held) };
+        let post =
+            |state: &mut super::State| unsafe { state.post_one_sided(operation, &[segment], held) };
         self.shared.when(Awaited::OneSidedRoom, post).await
     }
 

@@ -33,13 +33,28 @@ impl Connection {
         self.read_through_landings(source, length).await
     }
 
-    async fn read_in_place(&self, start: RemoteAddress, length: usize, buffer: Lease) -> Result<Bytes> {
+    async fn read_in_place(
+        &self,
+        start: RemoteAddress,
+        length: usize,
+        buffer: Lease,
+    ) -> Result<Bytes> {
         let (buffer, mut last) = (Arc::new(buffer), 0);
         for done in (0..length).step_by(LONGEST_PIECE) {
-            let source = RemoteAddress { address: start.address + done as u64, ..start };
+            let source = RemoteAddress {
+                address: start.address + done as u64,
+                ..start
+            };
             let piece = buffer.segment(done, LONGEST_PIECE.min(length - done));
             // SAFETY: the held clone keeps the buffer, which is read only after the last piece.
-            last = unsafe { self.start(Operation::Read { source }, piece, Held::Memory(buffer.clone())) }.await?;
+            last = unsafe {
+                self.start(
+                    Operation::Read { source },
+                    piece,
+                    Held::Memory(buffer.clone()),
+                )
+            }
+            .await?;
         }
         self.finish(last).await?;
         let buffer = Arc::into_inner(buffer).expect("a retired request holds nothing");
@@ -50,22 +65,32 @@ impl Connection {
         let adapter = &self.shared.identity.adapter;
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(length).map_err(|_| {
-            Error::new(io::ErrorKind::OutOfMemory, format!("no memory to read {length} bytes"))
+            Error::new(
+                io::ErrorKind::OutOfMemory,
+                format!("no memory to read {length} bytes"),
+            )
         })?;
         let mut in_flight = VecDeque::<(u64, usize, Arc<Landing>)>::new();
         let (mut emptied, mut asked) = (None, 0);
         loop {
             let mut landing = emptied.take().filter(|_| asked < length);
-            if landing.is_none() && asked < length && in_flight.len() < self.params().read_depth() as usize {
+            if landing.is_none()
+                && asked < length
+                && in_flight.len() < self.params().read_depth() as usize
+            {
                 let fresh = Landing::new(adapter, length - asked, in_flight.is_empty()).await?;
                 landing = fresh.map(Arc::new);
             }
             if let Some(landing) = landing {
-                let source = RemoteAddress { address: start.address + asked as u64, ..start };
+                let source = RemoteAddress {
+                    address: start.address + asked as u64,
+                    ..start
+                };
                 let piece = landing.segment(LONGEST_PIECE.min(length - asked))?;
                 let held = Held::Memory(landing.clone());
                 // SAFETY: the held clone keeps the landing, which is read only after `finish`.
-                let sequence = unsafe { self.start(Operation::Read { source }, piece, held) }.await?;
+                let sequence =
+                    unsafe { self.start(Operation::Read { source }, piece, held) }.await?;
                 asked += piece.length as usize;
                 in_flight.push_back((sequence, piece.length as usize, landing));
             } else if let Some((sequence, piece, landing)) = in_flight.pop_front() {
@@ -87,9 +112,20 @@ impl Connection {
     ///
     /// # Cancel safety
     /// If the future is dropped, the operation may or may not take place.
-    pub async fn compare_and_swap(&self, token: &Token, offset: u64, expected: u64, new: u64) -> Result<u64> {
+    pub async fn compare_and_swap(
+        &self,
+        token: &Token,
+        offset: u64,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
         let target = self.reach_word(token, offset)?;
-        self.atomic(Operation::CompareAndSwap { target, expected, new }).await
+        self.atomic(Operation::CompareAndSwap {
+            target,
+            expected,
+            new,
+        })
+        .await
     }
 
     /// Adds `addend` to the 8-byte word at `offset`, wrapping, and gives what it held.
@@ -109,7 +145,8 @@ impl Connection {
         let landing = Arc::new(landing.expect("an essential landing is never left out"));
         let (word, held) = (landing.segment(WORD)?, Held::Memory(landing.clone()));
         // SAFETY: the held clone keeps the landing, which is read only after `finish`.
-        self.finish(unsafe { self.start(operation, word, held) }.await?).await?;
+        self.finish(unsafe { self.start(operation, word, held) }.await?)
+            .await?;
         let mut old = Vec::new();
         landing.append_to(&mut old, WORD)?;
         Ok(old.as_slice().get_u64_ne())
@@ -120,20 +157,33 @@ impl Connection {
         self.check_read_depth()?;
         let word = token.reach(Rights::ATOMIC, offset, WORD)?;
         if word.address % WORD as u64 != 0 {
-            return Err(Error::invalid(format!("the word at offset {offset} is not aligned to 8 bytes")));
+            return Err(Error::invalid(format!(
+                "the word at offset {offset} is not aligned to 8 bytes"
+            )));
         }
         Ok(word)
     }
 
     pub(super) fn check_atomics(&self) -> Result<()> {
         let device = self.shared.identity.adapter.device();
-        let missing = || Error::new(io::ErrorKind::Unsupported, format!("{} has no atomics", device.name()));
-        device.attributes().atomics.then_some(()).ok_or_else(missing)
+        let missing = || {
+            Error::new(
+                io::ErrorKind::Unsupported,
+                format!("{} has no atomics", device.name()),
+            )
+        };
+        device
+            .attributes()
+            .atomics
+            .then_some(())
+            .ok_or_else(missing)
     }
 
     fn check_read_depth(&self) -> Result<()> {
         let message = "READs and atomics need a read_depth of at least 1 at both ends";
         let missing = || Error::new(io::ErrorKind::Unsupported, message);
-        (self.params().read_depth() > 0).then_some(()).ok_or_else(missing)
+        (self.params().read_depth() > 0)
+            .then_some(())
+            .ok_or_else(missing)
     }
 }

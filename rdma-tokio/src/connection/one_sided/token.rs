@@ -60,11 +60,21 @@ impl Token {
     /// `InvalidData` if `bytes` are anything else.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let read = |mut fields: &[u8]| {
-            let (rights, key) = (Rights::from_bits_truncate(fields.get_u8()), fields.get_u32());
+            let (rights, key) = (
+                Rights::from_bits_truncate(fields.get_u8()),
+                fields.get_u32(),
+            );
             let (address, size) = (fields.get_u64(), fields.get_u64());
-            address.checked_add(size).map(|_| Self { address, size, key, rights })
+            address.checked_add(size).map(|_| Self {
+                address,
+                size,
+                key,
+                rights,
+            })
         };
-        let fields = bytes.strip_prefix(&FORMAT).filter(|_| bytes.len() == Self::LENGTH);
+        let fields = bytes
+            .strip_prefix(&FORMAT)
+            .filter(|_| bytes.len() == Self::LENGTH);
         fields.and_then(read).ok_or_else(|| {
             let (length, expected) = (bytes.len(), Self::LENGTH);
             let message = format!("these {length} bytes are not the {expected} bytes of a token");
@@ -78,12 +88,19 @@ impl Token {
             let message = format!("this needs {right:?}, and the token has {:?}", self.rights);
             return Err(Error::new(io::ErrorKind::PermissionDenied, message));
         }
-        if offset.checked_add(length as u64).is_none_or(|end| end > self.size) {
+        if offset
+            .checked_add(length as u64)
+            .is_none_or(|end| end > self.size)
+        {
             let size = self.size;
-            let message = format!("cannot reach {length} bytes at offset {offset} of a grant of {size}");
+            let message =
+                format!("cannot reach {length} bytes at offset {offset} of a grant of {size}");
             return Err(Error::invalid(message));
         }
-        Ok(RemoteAddress { address: self.address + offset, key: self.key })
+        Ok(RemoteAddress {
+            address: self.address + offset,
+            key: self.key,
+        })
     }
 }
 
@@ -104,11 +121,25 @@ mod tests {
     #[test]
     fn the_bytes_are_as_the_book_says() {
         let rights = Rights::READ | Rights::ATOMIC;
-        let token = Token { address: 0x1122_3344_5566, size: 0x1000, key: 0xaabb_ccdd, rights };
+        let token = Token {
+            address: 0x1122_3344_5566,
+            size: 0x1000,
+            key: 0xaabb_ccdd,
+            rights,
+        };
         let bytes = b"RT\x01\x05\xaa\xbb\xcc\xdd\0\0\x11\x22\x33\x44\x55\x66\0\0\0\0\0\0\x10\0";
         assert_eq!(&token.to_bytes(), bytes);
         assert_eq!(Token::from_bytes(bytes).unwrap(), token);
         assert!(Token::from_bytes(&bytes[..23]).is_err());
-        assert!(Token::from_bytes(&Token { size: u64::MAX, ..token }.to_bytes()).is_err());
+        assert!(
+            Token::from_bytes(
+                &Token {
+                    size: u64::MAX,
+                    ..token
+                }
+                .to_bytes()
+            )
+            .is_err()
+        );
     }
 }

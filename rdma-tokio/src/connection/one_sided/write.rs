@@ -45,7 +45,12 @@ impl Connection {
     }
 
     /// Posts every piece, and gives the number of the last.
-    async fn start_write(&self, token: &Token, offset: u64, mut data: Bytes) -> Result<Option<u64>> {
+    async fn start_write(
+        &self,
+        token: &Token,
+        offset: u64,
+        mut data: Bytes,
+    ) -> Result<Option<u64>> {
         let mut target = token.reach(Rights::WRITE, offset, data.len())?;
         let adapter = &self.shared.identity.adapter;
         let (key, mut last, mut in_flight) = (adapter.pool.key_of(&data), None, None);
@@ -53,8 +58,17 @@ impl Connection {
             let length = data.len().min(LONGEST_PIECE);
             let (piece, held) = if let Some(key) = key {
                 let address = data.as_ptr().expose_provenance() as u64;
-                (Segment { address, length: length as u32, key }, Held::Bytes(data.clone()))
-            } else if let Some(mut buffer) = bounce_buffer(adapter, length, in_flight.is_none()).await? {
+                (
+                    Segment {
+                        address,
+                        length: length as u32,
+                        key,
+                    },
+                    Held::Bytes(data.clone()),
+                )
+            } else if let Some(mut buffer) =
+                bounce_buffer(adapter, length, in_flight.is_none()).await?
+            {
                 let length = length.min(buffer.size());
                 buffer.bytes_mut()[..length].copy_from_slice(&data[..length]);
                 (buffer.segment(0, length), Held::Buffer(buffer))
@@ -65,7 +79,10 @@ impl Connection {
                 }
                 continue;
             };
-            let write = Operation::Write { target, immediate: None };
+            let write = Operation::Write {
+                target,
+                immediate: None,
+            };
             // SAFETY: `held` owns the piece, which is registered or covered by the source key, and
             // which nobody can write while it is held.
             last = Some(unsafe { self.start(write, piece, held) }.await?);

@@ -1,0 +1,170 @@
+//! Bounces messages between two processes, like `ibv_rc_pingpong`.
+//!
+//! ```text
+//! cargo run --release --example pingpong -- --pair --events     both ends, on any machine
+//! pingpong --events -d mlx5_0                                   a server
+//! pingpong --events -d mlx5_0 HOST                              its client
+//! ```
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use rdma_examples::{
+    pair,
+    pingpong::{Flags, Latencies},
+};
+use rdma_tokio::{Connection, Endpoint};
+use std::{process::ExitCode, time::Instant};
+use tokio::task::JoinSet;
+
+// ANCHOR: ping
+/// The client: sends a message, waits for it to come back, and times that.
+async fn ping(connection: &Connection, flags: &Flags) -> Result<Latencies> {
+    let (payloads, mut latencies) = (flags.payloads(), Latencies::default());
+    let mut previous = Instant::now();
+    for iteration in 0..flags.iters {
+        connection.send(payloads.get(iteration)).await?;
+        payloads.check(iteration, connection.recv().await?)?;
+        let now = Instant::now();
+        latencies.record(now - std::mem::replace(&mut previous, now));
+    }
+    Ok(latencies)
+}
+// ANCHOR_END: ping
+
+// ANCHOR: pong
+/// The server: sends every message back.
+async fn pong(connection: &Connection, flags: &Flags) -> Result<()> {
+    let payloads = flags.payloads();
+    for iteration in 0..flags.iters {
+        let message = payloads.check(iteration, connection.recv().await?)?;
+        connection.send(message).await?;
+    }
+    Ok(())
+}
+// ANCHOR_END: pong
+
+// ANCHOR: stream
+/// The client with `--stream`: `feed` does not wait for completions, so messages share frames.
+async fn pour(connection: &Connection, flags: &Flags) -> Result<()> {
+    let payloads = flags.payloads();
+    for iteration in 0..flags.iters {
+        connection.feed(payloads.get(iteration)).await?;
+    }
+    connection
+        .recv()
+        .await?
+        .context("the server did not take every message")?;
+    Ok(())
+}
+
+/// The server with `--stream`: takes every message, and then says so.
+async fn drink(connection: &Connection, flags: &Flags) -> Result<()> {
+    let payloads = flags.payloads();
+    for iteration in 0..flags.iters {
+        payloads.check(iteration, connection.recv().await?)?;
+    }
+    Ok(connection.send("done").await?)
+}
+// ANCHOR_END: stream
+
+// ANCHOR: set_up
+async fn accept(endpoint: &Endpoint, flags: &Flags) -> Result<Vec<Connection>> {
+    let listener = endpoint.listen(("::", flags.port())).await?;
+    pair::announce(listener.local_addr());
+    let mut connections = Vec::new();
+    while connections.len() < flags.num_qp {
+        connections.push(listener.accept().await?);
+    }
+    Ok(connections)
+}
+
+async fn connect(
+    endpoint: &Endpoint,
+    flags: &Flags,
+    server: (&str, u16),
+) -> Result<Vec<Connection>> {
+    let mut connections = Vec::new();
+    while connections.len() < flags.num_qp {
+        connections.push(match flags.source {
+            Some(source) => endpoint.connect_from(source, server).await?,
+            None => endpoint.connect(server).await?,
+        });
+    }
+    Ok(connections)
+}
+// ANCHOR_END: set_up
+
+/// Runs every connection in a task of its own, reports, and closes.
+async fn measure(connections: Vec<Connection>, flags: &Flags) -> Result<()> {
+    flags.print_params(connections[0].params());
+    let (mut tasks, started) = (JoinSet::new(), Instant::now());
+    for connection in connections {
+        let flags = flags.clone();
+        tasks.spawn(async move {
+            let mut latencies = Latencies::default();
+            match (flags.is_server(), flags.stream) {
+                (false, false) => latencies = ping(&connection, &flags).await?,
+                (true, false) => pong(&connection, &flags).await?,
+                (false, true) => pour(&connection, &flags).await?,
+                (true, true) => drink(&connection, &flags).await?,
+            }
+            anyhow::Ok((connection, latencies, started.elapsed()))
+        });
+    }
+    let (mut finished, mut all, mut elapsed) =
+        (Vec::new(), Latencies::default(), Default::default());
+    while let Some(task) = tasks.join_next().await {
+        let (connection, latencies, took) = task??;
+        all.merge(&latencies);
+        elapsed = took.max(elapsed);
+        finished.push(connection);
+    }
+    futures::future::try_join_all(finished.iter().map(async |connection| {
+        connection.close().await?;
+        let more = connection.recv().await?;
+        ensure!(
+            more.is_none(),
+            "the peer sent more messages; do both ends have the same -n?"
+        );
+        Ok(())
+    }))
+    .await?;
+    flags.print_report(elapsed, &all);
+    Ok(())
+}
+
+async fn run(flags: &Flags) -> Result<()> {
+    let endpoint = Endpoint::new(flags.config()?)?;
+    if flags.is_server() {
+        measure(accept(&endpoint, flags).await?, flags).await
+    } else if let Some(host) = &flags.host {
+        let host = host.trim_matches(['[', ']', ' ']);
+        measure(
+            connect(&endpoint, flags, (host, flags.port())).await?,
+            flags,
+        )
+        .await
+    } else {
+        // An unspecified address means this host: loopback on shm, or an adapter's own address.
+        let server = pair::Server::start().await?;
+        let host = flags
+            .source
+            .map_or("0.0.0.0".into(), |source| source.to_string());
+        measure(
+            connect(&endpoint, flags, (&host, server.address.port())).await?,
+            flags,
+        )
+        .await?;
+        server.finish().await
+    }
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    rdma_examples::init_logging();
+    rdma_examples::exit_status(
+        flags
+            .runtime()
+            .and_then(|runtime| runtime.block_on(run(&flags))),
+    )
+}

@@ -1,0 +1,48 @@
+//! What the example programs have in common, so that each of them shows only RDMA.
+
+pub mod pair;
+pub mod pingpong;
+
+use std::process::ExitCode;
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+/// Logs to standard error: warnings, or what `RUST_LOG` asks for.
+pub fn init_logging() {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    let subscriber = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
+    subscriber.with_writer(std::io::stderr).init();
+}
+
+/// Prints a failure on one line, and gives the exit status.
+pub fn exit_status(outcome: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// Reads a number such as `4096`, `4k`, `4KiB` or `0x1000`, for clap.
+pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    let with_unit = || {
+        parse_size::Config::new()
+            .with_binary()
+            .parse_size(text.trim())
+            .ok()
+    };
+    // Signed, because `parse_int` panics on a minus sign otherwise.
+    let plain = parse_int::parse::<i128>(text)
+        .ok()
+        .and_then(|plain| plain.try_into().ok());
+    let number = plain.or_else(with_unit);
+    let number = number.ok_or("valid values are numbers such as 4096, 4k, 4KiB or 0x1000")?;
+    T::try_from(number).map_err(|_| format!("valid values are below 2^{}", size_of::<T>() * 8))
+}
+
+/// Like [`number`], but at least 1.
+pub fn positive<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    match number::<u64>(text)? {
+        0 => Err("valid values are 1 and above".into()),
+        _ => number(text),
+    }
+}

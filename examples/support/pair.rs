@@ -1,0 +1,75 @@
+//! `--pair`: a program starts a copy of itself as its server.
+
+use anyhow::{Context, Result, ensure};
+use std::{io::Read, net::SocketAddr, process::Stdio};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, ChildStdin, Command},
+};
+
+const CHILD: &str = "RDMA_EXAMPLES_PAIR_SERVER";
+
+/// Whether this process is the copy, which has the same arguments and must serve.
+pub fn is_server() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
+/// Tells the parent, or else the user, where the server listens. The copy ends with its parent.
+pub fn announce(address: SocketAddr) {
+    println!("listening on {address}");
+    if is_server() {
+        std::thread::spawn(|| {
+            let _ = std::io::stdin().read(&mut [0]);
+            std::process::exit(1);
+        });
+    }
+}
+
+/// The copy. It is killed if this is dropped.
+#[derive(Debug)]
+pub struct Server {
+    child: Child,
+    _lifeline: Option<ChildStdin>,
+    _output: BufReader<tokio::process::ChildStdout>,
+    /// Where it listens.
+    pub address: SocketAddr,
+}
+
+impl Server {
+    /// Starts the copy, and waits for its [`announce`].
+    pub async fn start() -> Result<Self> {
+        let mut child = Command::new(std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
+            .env(CHILD, "1")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .context("cannot start the server")?;
+        let mut output = BufReader::new(child.stdout.take().context("the server has no output")?);
+        let mut line = String::new();
+        output.read_line(&mut line).await?;
+        let address = line
+            .trim()
+            .strip_prefix("listening on ")
+            .context("the server did not start")?;
+        Ok(Self {
+            address: address.parse()?,
+            _lifeline: child.stdin.take(),
+            _output: output,
+            child,
+        })
+    }
+
+    /// Its process id, while it runs.
+    pub fn id(&self) -> Option<u32> {
+        self.child.id()
+    }
+
+    /// Waits for it to end, which it must do with success.
+    pub async fn finish(mut self) -> Result<()> {
+        let status = self.child.wait().await?;
+        ensure!(status.success(), "the server ended with {status}");
+        Ok(())
+    }
+}
