@@ -12,7 +12,7 @@ use rdma_examples::{
     pair,
     pingpong::{Flags, Latencies},
 };
-use rdma_tokio::{Connection, Endpoint};
+use rdma_tokio::{Bytes, Connection, Endpoint};
 use std::{process::ExitCode, time::Instant};
 use tokio::task::JoinSet;
 
@@ -22,7 +22,7 @@ async fn ping(connection: &Connection, flags: &Flags) -> Result<Latencies> {
     let (payloads, mut latencies) = (flags.payloads(), Latencies::default());
     let mut previous = Instant::now();
     for iteration in 0..flags.iters {
-        connection.send(payloads.get(iteration)).await?;
+        put(connection, payloads.get(iteration), flags).await?;
         payloads.check(iteration, connection.recv().await?)?;
         let now = Instant::now();
         latencies.record(now - std::mem::replace(&mut previous, now));
@@ -37,11 +37,22 @@ async fn pong(connection: &Connection, flags: &Flags) -> Result<()> {
     let payloads = flags.payloads();
     for iteration in 0..flags.iters {
         let message = payloads.check(iteration, connection.recv().await?)?;
-        connection.send(message).await?;
+        put(connection, message, flags).await?;
     }
     Ok(())
 }
 // ANCHOR_END: pong
+
+// ANCHOR: put
+/// `send` resolves from the message's completion, which costs a wake-up. The answer proves just as
+/// well that the message arrived, so by default it is only fed.
+async fn put(connection: &Connection, message: Bytes, flags: &Flags) -> rdma_tokio::Result<()> {
+    match flags.await_sends {
+        true => connection.send(message).await,
+        false => connection.feed(message).await,
+    }
+}
+// ANCHOR_END: put
 
 // ANCHOR: stream
 /// The client with `--stream`: `feed` does not wait for completions, so messages share frames.

@@ -55,6 +55,9 @@ pub struct Flags {
     /// Check the contents of every message
     #[arg(short, long)]
     chk: bool,
+    /// Wait for each message's completion before its answer, with `send` in place of `feed`
+    #[arg(long, conflicts_with = "stream")]
+    pub await_sends: bool,
     /// Send one way, pipelined, in place of round trips
     #[arg(long)]
     pub stream: bool,

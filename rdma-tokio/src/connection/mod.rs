@@ -110,9 +110,10 @@ impl Connection {
         let message = message.into();
         self.shared.check_length(&message)?;
         let admit = |state: &mut State| {
-            state
-                .admit(message)
-                .inspect(|_| state.pump(Pace::Everything))
+            let messages = state.admit(message)?;
+            state.session.await_admitted();
+            state.pump(Pace::Everything);
+            Result::<_>::Ok(messages)
         };
         let messages = self.shared.when(Awaited::Room, admit).await?;
         self.shared
@@ -123,7 +124,8 @@ impl Connection {
     /// Admits a message to the outgoing queue, and waits only while that is full.
     ///
     /// What is fed goes out when it fills a frame, on [`flush`](Self::flush), or when this task
-    /// yields. Small messages that queue up share one work request.
+    /// yields. Small messages that queue up share one work request. When an answer follows, this is
+    /// faster than [`send`](Self::send), which also has to be woken for the completion.
     ///
     /// # Errors
     /// As for [`send`](Self::send).

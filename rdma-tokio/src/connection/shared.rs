@@ -95,6 +95,11 @@ impl Shared {
         let mut wakeups = Wakeups::default();
         let mut locked = self.locked.lock();
         if !locked.state.has(awaited) {
+            // This task is about to yield, so nothing more joins what it has fed.
+            if locked.state.deferred {
+                locked.state.pump(Pace::Everything);
+                locked.collect(&mut wakeups);
+            }
             drop(locked);
             self.identity.queue.help();
             locked = self.locked.lock();
@@ -160,8 +165,9 @@ impl Shared {
     #[inline]
     pub(super) fn start_flush(&self) -> u64 {
         self.update(|state| {
+            let messages = state.session.await_admitted();
             state.pump(Pace::Everything);
-            state.session.admitted()
+            messages
         })
     }
 

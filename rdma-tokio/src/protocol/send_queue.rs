@@ -16,7 +16,7 @@ pub(super) enum Purpose {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Posting {
     pub sequence: u64,
-    /// The signal interval has run out. The last request of a chain is signalled regardless.
+    /// The signal interval has run out. The last request of a chain may need a signal too.
     pub signaled: bool,
 }
 
@@ -34,7 +34,10 @@ pub(super) struct SendQueue<H> {
     retired: u64,
     sent_messages: u64,
     signal_interval: u32,
+    /// The requests since the last signalled one.
     unsignaled: u32,
+    /// The messages that the latest signalled request vouches for.
+    signaled_messages: u64,
 }
 
 impl<H> SendQueue<H> {
@@ -46,6 +49,7 @@ impl<H> SendQueue<H> {
             sent_messages: 0,
             signal_interval,
             unsignaled: 0,
+            signaled_messages: 0,
         }
     }
 
@@ -81,14 +85,37 @@ impl<H> SendQueue<H> {
             _held: held,
         });
         self.unsignaled = (self.unsignaled + 1) % self.signal_interval;
+        if self.unsignaled == 0 {
+            self.signaled_messages = messages;
+        }
         Posting {
             sequence,
             signaled: self.unsignaled == 0,
         }
     }
 
+    /// Records that the latest request was signalled.
     pub fn end_chain(&mut self) {
         self.unsignaled = 0;
+        if let Some(latest) = self.outstanding.back() {
+            self.signaled_messages = latest.messages;
+        }
+    }
+
+    /// Whether completions that are on their way cover the first `messages`.
+    #[inline]
+    pub fn will_report(&self, messages: u64) -> bool {
+        messages <= self.signaled_messages
+    }
+
+    /// Whether a later data frame can still be posted to bring the latest one's slot back.
+    #[inline]
+    pub fn can_put_off_signal(&self) -> bool {
+        self.has_room(Purpose::Data)
+            && self
+                .outstanding
+                .back()
+                .is_some_and(|latest| latest.purpose == Purpose::Data)
     }
 
     /// Frees the request with this sequence number and all before it, and gives its purpose.

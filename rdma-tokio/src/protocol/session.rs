@@ -63,6 +63,8 @@ pub(crate) struct Session<H> {
     inbox: Inbox,
     outbox: Outbox,
     queue: SendQueue<H>,
+    /// The messages whose completion somebody has waited for.
+    awaited: u64,
     /// `Ready` has been sent or received.
     ready: bool,
     end: Signal,
@@ -88,6 +90,7 @@ impl<H> Session<H> {
             inbox: Inbox::new(terms.max_message_size as usize),
             outbox: Outbox::new(frame * OUTBOX_FRAMES),
             queue: SendQueue::new(terms.send_depth, one_sided, tuning.signal_interval),
+            awaited: 0,
             ready: false,
             end: Signal::Unwanted,
             end_acknowledged: false,
@@ -302,6 +305,22 @@ impl<H> Session<H> {
             .push(Purpose::OneSided, self.outbox.taken(), held)
     }
 
+    /// Whether the latest request can do without a completion, provided that the chain holds no
+    /// memory. That spares a fed request and its answer one wake-up each.
+    #[inline]
+    pub fn may_end_chain_quietly(&self) -> bool {
+        self.queue.will_report(self.awaited) && self.queue.can_put_off_signal()
+    }
+
+    /// Whether messages that went out quietly are awaited after all, so that some signalled request
+    /// has to follow them.
+    #[inline]
+    pub fn needs_completion(&self) -> bool {
+        !self
+            .queue
+            .will_report(self.awaited.min(self.outbox.taken()))
+    }
+
     /// Records that the latest request was signalled.
     #[inline]
     pub fn end_chain(&mut self) {
@@ -348,6 +367,13 @@ impl<H> Session<H> {
         self.outbox.admitted()
     }
 
+    /// Asks for the completion of all that is admitted, and gives the number of messages.
+    #[inline]
+    pub fn await_admitted(&mut self) -> u64 {
+        self.awaited = self.admitted();
+        self.awaited
+    }
+
     /// Whether the first `messages` have completed.
     #[inline]
     pub fn has_sent(&self, messages: u64) -> bool {
@@ -387,6 +413,7 @@ impl<H> Session<H> {
 
     /// Ends this direction behind what is admitted.
     pub fn close(&mut self) {
+        self.await_admitted();
         self.end.want();
     }
 

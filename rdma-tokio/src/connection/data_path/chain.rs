@@ -32,6 +32,7 @@ pub(super) struct Chain<'a> {
     links: SmallVec<[Link; LONGEST]>,
     scratch: &'a mut Scratch,
     used: usize,
+    pub holds_memory: bool,
 }
 
 impl<'a> Chain<'a> {
@@ -41,6 +42,7 @@ impl<'a> Chain<'a> {
             links: SmallVec::new(),
             scratch,
             used: 0,
+            holds_memory: false,
         }
     }
 
@@ -81,9 +83,11 @@ impl<'a> Chain<'a> {
         let Some(last) = self.links.last_mut() else {
             return Ok(());
         };
-        // Without a completion, the slots and buffers of the chain's tail would never come back.
-        last.posting.signaled = true;
-        session.end_chain();
+        // Without a completion, the memory that the chain holds would not come back.
+        if std::mem::take(&mut self.holds_memory) || !session.may_end_chain_quietly() {
+            last.posting.signaled = true;
+            session.end_chain();
+        }
         let mut requests = SmallVec::<[SendRequest<'_>; LONGEST]>::new();
         for Link {
             posting,

@@ -11,7 +11,7 @@ use crate::{
     protocol::{DataFrame, HEADER_LENGTH, Kind, LENGTH_PREFIX, Size, Stall, sizing},
 };
 use bytes::{BufMut, Bytes};
-use rdma_core::{Operation, Segment, SendRequest};
+use rdma_core::{Operation, RemoteAddress, Segment, SendRequest};
 use std::{sync::Arc, task::Waker};
 
 /// What an outstanding request keeps alive.
@@ -119,7 +119,15 @@ impl Sends {
             self.stage_control(kind, session, &mut chain);
             stats.control_requests += 1;
         }
-        chain.post(session, wire, stats)
+        chain.post(session, wire, stats)?;
+        if session.needs_completion() && session.has_one_sided_room() {
+            let empty_read = Operation::Read {
+                source: RemoteAddress::default(),
+            };
+            // SAFETY: the request names no memory.
+            unsafe { Self::post_one_sided(session, wire, stats, empty_read, &[], Held::Nothing) }?;
+        }
+        Ok(())
     }
 
     /// Posts a request for which the session has one-sided room.
@@ -206,6 +214,7 @@ impl Sends {
         } else {
             self.send_copy(session, frame)?
         };
+        chain.holds_memory |= turn.is_some() || length > self.inline_limit;
         let held = match turn {
             Some(turn) => Held::Turn(Box::new((turn, held))),
             None => held,
