@@ -10,11 +10,11 @@ use crate::{
     reactor::{Handler, SharedQueue, Slot, Ticket, WaitList, Wakeups},
 };
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rdma_core::Completion;
 use std::{
-    future::poll_fn,
     net::SocketAddr,
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
@@ -29,6 +29,7 @@ struct Locked {
 impl Locked {
     #[inline]
     fn collect(&mut self, wakeups: &mut Wakeups) {
+        self.state.changed = false;
         self.waiters
             .wake(wakeups, |awaited| self.state.has(*awaited));
     }
@@ -83,7 +84,7 @@ impl Shared {
     }
 
     /// Runs `then` under the lock once `awaited` holds.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_when<T>(
         &self,
         cx: &mut Context<'_>,
@@ -92,58 +93,74 @@ impl Shared {
         then: impl FnOnce(&mut State) -> T,
     ) -> Poll<T> {
         let budget = ready!(coop::poll_proceed(cx));
-        let mut wakeups = Wakeups::default();
         let mut locked = self.locked.lock();
         if !locked.state.has(awaited) {
-            // This task is about to yield, so nothing more joins what it has fed.
-            if locked.state.deferred {
-                locked.state.pump(Pace::Everything);
-                locked.collect(&mut wakeups);
-            }
-            drop(locked);
-            self.identity.queue.help();
-            locked = self.locked.lock();
-            if !locked.state.has(awaited) {
-                locked.waiters.join(ticket, awaited, cx.waker());
-                return Poll::Pending;
-            }
+            locked = ready!(self.help_or_join(locked, cx, ticket, awaited));
         }
         budget.made_progress();
-        locked.waiters.leave(ticket);
+        if ticket.is_held() {
+            locked.waiters.leave(ticket);
+        }
         let outcome = then(&mut locked.state);
-        locked.collect(&mut wakeups);
+        Self::unlock(locked);
         Poll::Ready(outcome)
     }
 
-    /// Runs `then` under the lock once `awaited` holds, or never if the future is dropped.
-    #[inline]
-    pub(super) async fn when<T>(&self, awaited: Awaited, then: impl FnOnce(&mut State) -> T) -> T {
-        struct Place<'a>(&'a Shared, Ticket);
-        impl Drop for Place<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                if self.1.is_held() {
-                    self.0.locked.lock().waiters.leave(&mut self.1);
-                }
-            }
+    fn help_or_join<'a>(
+        &'a self,
+        mut locked: MutexGuard<'a, Locked>,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        awaited: Awaited,
+    ) -> Poll<MutexGuard<'a, Locked>> {
+        // This task is about to yield, so nothing more joins what it has fed.
+        if locked.state.deferred {
+            locked.state.pump(Pace::Everything);
         }
-        let (mut place, mut then) = (Place(self, Ticket::default()), Some(then));
-        poll_fn(|cx| {
-            self.poll_when(cx, &mut place.1, awaited, |state| {
-                then.take().expect("a finished future is not polled")(state)
-            })
-        })
-        .await
+        Self::unlock(locked);
+        self.identity.queue.help();
+        let mut locked = self.locked.lock();
+        if locked.state.has(awaited) {
+            return Poll::Ready(locked);
+        }
+        locked.waiters.join(ticket, awaited, cx.waker());
+        Poll::Pending
+    }
+
+    /// Most calls only move a message in or out, which nobody else waits for.
+    #[inline(always)]
+    fn unlock(locked: MutexGuard<'_, Locked>) {
+        #[inline(never)]
+        fn wake(mut locked: MutexGuard<'_, Locked>) {
+            let mut wakeups = Wakeups::default();
+            locked.collect(&mut wakeups);
+            drop(locked);
+        }
+        if locked.state.changed {
+            wake(locked);
+        }
+    }
+
+    /// Runs `then` under the lock once `awaited` holds, or never if the future is dropped.
+    #[inline(always)]
+    pub(super) fn when<T, F: FnOnce(&mut State) -> T>(
+        &self,
+        awaited: Awaited,
+        then: F,
+    ) -> When<'_, F> {
+        When {
+            shared: self,
+            ticket: Ticket::default(),
+            awaited,
+            then: Some(then),
+        }
     }
 
     #[inline]
     pub(super) fn check_length(&self, message: &Bytes) -> Result<()> {
         let (length, limit) = (message.len(), self.identity.max_message_size);
         if length > limit {
-            return Err(Error::invalid(format!(
-                "cannot send a message of {length} bytes: the limit is {limit}, the smaller of \
-                 both ends' max_message_size"
-            )));
+            return Err(too_long(length, limit));
         }
         Ok(())
     }
@@ -214,6 +231,42 @@ impl Shared {
     }
 }
 
+pub(super) struct When<'a, F> {
+    shared: &'a Shared,
+    ticket: Ticket,
+    awaited: Awaited,
+    then: Option<F>,
+}
+
+/// `then` is only ever moved, never pinned.
+impl<F> Unpin for When<'_, F> {}
+
+impl<T, F: FnOnce(&mut State) -> T> Future for When<'_, F> {
+    type Output = T;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let Self {
+            shared,
+            ticket,
+            awaited,
+            then,
+        } = self.get_mut();
+        shared.poll_when(cx, ticket, *awaited, |state| {
+            then.take().expect("a finished future is not polled")(state)
+        })
+    }
+}
+
+impl<F> Drop for When<'_, F> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.ticket.is_held() {
+            self.shared.locked.lock().waiters.leave(&mut self.ticket);
+        }
+    }
+}
+
 impl Handler for Shared {
     fn complete(&self, completions: &[Completion], wakeups: &mut Wakeups) {
         self.update_under_queue(wakeups, |state| {
@@ -233,4 +286,12 @@ impl Handler for Shared {
     fn fail(&self, error: &Error, wakeups: &mut Wakeups) {
         self.update_under_queue(wakeups, |state| self.fail_state(state, error.clone()));
     }
+}
+
+#[cold]
+fn too_long(length: usize, limit: usize) -> Error {
+    Error::invalid(format!(
+        "cannot send a message of {length} bytes: the limit is {limit}, the smaller of both ends' \
+         max_message_size"
+    ))
 }

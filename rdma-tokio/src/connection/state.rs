@@ -46,6 +46,8 @@ pub(super) struct State {
     pub stats: Stats,
     /// The driver has been asked to send what is fed.
     pub deferred: bool,
+    /// Something has happened that another task may be waiting for.
+    pub changed: bool,
     /// The peer's device has shown life since the keepalive last looked.
     pub heard: bool,
     rules: Rules,
@@ -68,12 +70,13 @@ impl State {
             failure: None,
             stats: Stats::default(),
             deferred: false,
+            changed: false,
             heard: true,
             rules,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has(&self, awaited: Awaited) -> bool {
         let session = &self.session;
         let reached = match awaited {
@@ -106,9 +109,14 @@ impl State {
         else {
             return;
         };
-        let posted = receives
-            .refill(&mut self.session, wire)
-            .and_then(|()| sends.transmit(&mut self.session, wire, &mut self.stats, pace));
+        let mut posted = Ok(());
+        if receives.has_work(&self.session) {
+            posted = receives.refill(&mut self.session, wire);
+        }
+        if posted.is_ok() && sends.has_work(&self.session) {
+            self.changed = true;
+            posted = sends.transmit(&mut self.session, wire, &mut self.stats, pace);
+        }
         if let Err(error) = posted {
             self.note_trouble(error);
         }
@@ -172,6 +180,7 @@ impl State {
     pub fn note_trouble(&mut self, error: Error) {
         self.trouble.get_or_insert(error);
         self.wire = None;
+        self.changed = true;
         if let Some(buffers) = &mut self.buffers {
             buffers.sends.stop_waiting();
         }

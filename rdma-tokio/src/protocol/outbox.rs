@@ -154,7 +154,7 @@ impl Outbox {
         self.bytes -= frame.length - frame.messages * PACKED_PREFIX;
         self.taken += frame.messages as u64;
         for message in self.queue.drain(..frame.messages) {
-            target.put_u16(message.len() as u16);
+            target.put_slice(&(message.len() as u16).to_be_bytes());
             target.put_slice(&message);
         }
     }

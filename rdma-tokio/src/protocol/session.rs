@@ -204,6 +204,11 @@ impl<H> Session<H> {
         }
     }
 
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
     /// Whether what is admitted fills a frame, so that waiting would pack no more into it.
     #[inline]
     pub fn fills_a_frame(&self) -> bool {

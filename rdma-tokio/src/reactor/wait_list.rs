@@ -5,7 +5,7 @@ use std::task::Waker;
 
 /// Wakers that were collected under a lock. They run on drop, so declare this before the guard.
 #[derive(Default)]
-pub(crate) struct Wakeups(SmallVec<[Waker; 32]>);
+pub(crate) struct Wakeups(SmallVec<[Waker; 8]>);
 
 impl Wakeups {
     pub fn push(&mut self, waker: Waker) {
@@ -31,6 +31,7 @@ impl Drop for Wakeups {
 pub(crate) struct Ticket(Option<u64>);
 
 impl Ticket {
+    #[inline]
     pub fn is_held(&self) -> bool {
         self.0.is_some()
     }
@@ -84,13 +85,11 @@ impl<C> WaitList<C> {
     /// Moves the waiters whose condition holds to `wakeups`.
     #[inline]
     pub fn wake(&mut self, wakeups: &mut Wakeups, holds: impl Fn(&C) -> bool) {
-        if self.waiters.iter().any(|waiter| holds(&waiter.condition)) {
-            for waiter in self
-                .waiters
-                .extract_if(.., |waiter| holds(&waiter.condition))
-            {
-                wakeups.push(waiter.waker);
-            }
+        for waiter in self
+            .waiters
+            .extract_if(.., |waiter| holds(&waiter.condition))
+        {
+            wakeups.push(waiter.waker);
         }
     }
 

@@ -101,8 +101,12 @@ impl Receives {
         !self.spare.is_empty()
     }
 
-    /// Posts the receives that the session wants, as far as there are buffers.
     #[inline]
+    pub fn has_work(&self, session: &Session) -> bool {
+        self.has_spare() || session.next_receive().is_some()
+    }
+
+    /// Posts the receives that the session wants, as far as there are buffers.
     pub fn refill(&mut self, session: &mut Session, wire: &Wire) -> Result<()> {
         let before = self.posted.len();
         while let Some(buffer) = session.next_receive().and_then(|size| self.find(size)) {

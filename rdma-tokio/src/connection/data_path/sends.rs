@@ -93,8 +93,15 @@ impl Sends {
         })
     }
 
-    /// Posts all that credits, slots and buffers allow.
     #[inline]
+    pub fn has_work(&self, session: &Session) -> bool {
+        session.has_unsent()
+            || self.stall.is_some()
+            || session.next_control().is_some()
+            || session.needs_completion()
+    }
+
+    /// Posts all that credits, slots and buffers allow.
     pub fn transmit(
         &mut self,
         session: &mut Session,
