@@ -34,7 +34,7 @@ mod stats;
 
 pub use bytes::Bytes;
 pub use config::{Config, WaitMode};
-pub use connection::{Connection, Grant, Params, Rights, Token};
+pub use connection::{ByteStream, Connection, Grant, Params, RecvHalf, Rights, SendHalf, Token};
 pub use endpoint::Endpoint;
 pub use error::{BufferError, Error, Result};
 pub use manager::{Listener, Request, Requests};

@@ -4,13 +4,17 @@ mod data_path;
 mod one_sided;
 mod params;
 mod shared;
+mod split;
 mod state;
+mod stream;
 mod supervisor;
 mod transport;
 
 pub use one_sided::{Grant, Rights, Token};
 pub use params::Params;
 pub(crate) use shared::Shared;
+pub use split::{RecvHalf, SendHalf};
+pub use stream::ByteStream;
 pub(crate) use transport::Transport;
 
 use crate::{Result, Stats, protocol::Role, reactor::DropInBackground};

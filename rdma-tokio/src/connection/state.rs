@@ -15,6 +15,8 @@ pub(super) enum Awaited {
     Message,
     /// Room for a message.
     Room,
+    /// The posting of every admitted message.
+    Posted,
     /// The completion of this many messages.
     Sent(u64),
     /// The peer's answer to the end of the stream.
@@ -83,6 +85,7 @@ impl State {
             Awaited::Ready => session.is_ready(),
             Awaited::Message => session.has_message() || session.answered_end(),
             Awaited::Room => session.has_room() || session.is_closing(),
+            Awaited::Posted => session.has_posted_all(),
             Awaited::Sent(messages) => {
                 session.has_sent(messages) || session.has_discarded(messages)
             }

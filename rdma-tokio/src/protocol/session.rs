@@ -379,6 +379,12 @@ impl<H> Session<H> {
         self.awaited
     }
 
+    /// Whether no admitted message waits to be posted.
+    #[inline]
+    pub fn has_posted_all(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
     /// Whether the first `messages` have completed.
     #[inline]
     pub fn has_sent(&self, messages: u64) -> bool {

@@ -1,0 +1,8 @@
+//! Unmodified libraries from tokio's ecosystem, running over connections.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod byte_stream;
+mod crash;
+mod split;
