@@ -22,6 +22,10 @@ async fn ping(connection: &Connection, flags: &Flags) -> Result<Latencies> {
     let (payloads, mut latencies) = (flags.payloads(), Latencies::default());
     let mut previous = Instant::now();
     for iteration in 0..flags.iters {
+        if let Some(pause) = flags.pause {
+            tokio::time::sleep(pause).await;
+            previous = Instant::now();
+        }
         put(connection, payloads.get(iteration), flags).await?;
         payloads.check(iteration, connection.recv().await?)?;
         let now = Instant::now();

@@ -61,6 +61,9 @@ pub struct Flags {
     /// Send one way, pipelined, in place of round trips
     #[arg(long)]
     pub stream: bool,
+    /// Rest before each exchange, such as 1ms
+    #[arg(long, conflicts_with = "stream", value_parser = humantime::parse_duration)]
+    pub pause: Option<Duration>,
     /// Use tokio's multi-thread runtime with this many workers [default: one thread]
     #[arg(long, value_parser = positive::<usize>)]
     workers: Option<usize>,

@@ -1,0 +1,187 @@
+//! What is measured on shm, against loopback TCP and UCX's shared memory.
+
+use crate::{
+    chart::{self, iters},
+    programs::{Program, grpc, pingpong, tcp, ucx_round_trip, ucx_stream},
+    runner::{Runner, Sample},
+    table::{self, Comparison, Goal, figure, middle},
+};
+use anyhow::Result;
+use rdma_benches::median;
+use std::fmt::Write;
+
+const MIB: u64 = 1 << 20;
+/// Iterations for half a second or so.
+const SLEEPING: u64 = 10_000;
+const SPINNING: u64 = 300_000;
+const STREAMING: u64 = 6_000_000;
+
+fn ours(size: u64, flags: &str, iters: u64) -> Program {
+    pingpong("shm", size, flags, iters)
+}
+
+pub fn ratios(runner: &Runner<'_>) -> Result<()> {
+    let row = |work, ours, peer, goal| Comparison {
+        work,
+        ours,
+        peer,
+        goal,
+    };
+    let tcp = || ("tokio TCP", tcp(64, "", SLEEPING));
+    let ucx = || ("UCX `tag_lat`", ucx_round_trip(64, SPINNING));
+    let ucx_bw = |size, iters| ("UCX `tag_bw`", ucx_stream(size, iters));
+    let rows = [
+        row(
+            "64 B round trip, events",
+            ours(64, "-e", SLEEPING),
+            tcp(),
+            Goal::TimeAtMost(1.0),
+        ),
+        row(
+            "the same with `send`",
+            ours(64, "-e --await-sends", SLEEPING),
+            tcp(),
+            Goal::None,
+        ),
+        row(
+            "64 B round trip, default",
+            ours(64, "", SPINNING),
+            tcp(),
+            Goal::RateAtLeast(10.0),
+        ),
+        row(
+            "the same with `send`",
+            ours(64, "--await-sends", SPINNING),
+            tcp(),
+            Goal::RateAtLeast(10.0),
+        ),
+        row(
+            "64 B round trip, poll",
+            ours(64, "--poll", SPINNING),
+            ucx(),
+            Goal::TimeAtMost(5.0),
+        ),
+        row(
+            "64 B stream",
+            ours(64, "--stream", STREAMING),
+            ucx_bw(64, STREAMING),
+            Goal::RateAtLeast(1.0),
+        ),
+        row(
+            "1 MiB stream",
+            ours(MIB, "--stream", 6000),
+            ucx_bw(MIB, 6000),
+            Goal::RateAtLeast(1.0),
+        ),
+        row(
+            "gRPC unary call",
+            grpc("-d shm", SLEEPING),
+            ("the same on TCP", grpc("--tcp", SLEEPING)),
+            Goal::RateAtLeast(1.5),
+        ),
+    ];
+    runner.save("ratios.md", &table::ratios(runner, rows)?)
+}
+
+pub fn charts(runner: &Runner<'_>) -> Result<()> {
+    let (slow, fast) = (
+        |size| iters(size, SLEEPING / 4, 64 << 10),
+        |size| iters(size, SPINNING / 4, 2 << 10),
+    );
+    chart::latency(
+        runner,
+        &[
+            ("rdma-tokio, default", &|size| ours(size, "", fast(size))),
+            ("rdma-tokio, events", &|size| ours(size, "-e", slow(size))),
+            ("UCX, polling", &|size| ucx_round_trip(size, fast(size))),
+            ("tokio TCP", &|size| tcp(size, "", slow(size))),
+        ],
+    )?;
+    let many = |size| iters(size, STREAMING / 3, 512);
+    chart::throughput(
+        runner,
+        &[
+            ("rdma-tokio, default", &|size| {
+                ours(size, "--stream", many(size))
+            }),
+            ("rdma-tokio, events", &|size| {
+                ours(size, "--stream -e", many(size))
+            }),
+            ("UCX, polling", &|size| ucx_stream(size, many(size))),
+            ("tokio TCP, buffered", &|size| {
+                tcp(size, "--stream", many(size))
+            }),
+        ],
+    )
+}
+
+pub fn costs(runner: &Runner<'_>) -> Result<()> {
+    let mut modes = Vec::new();
+    for (runtime, workers) in [("one thread", ""), ("2 workers", "--workers 2")] {
+        for (mode, flag, iters) in [
+            ("events", "-e", SLEEPING),
+            ("default", "", SPINNING),
+            ("poll", "--poll", SPINNING),
+        ] {
+            modes.push((
+                format!("{mode}, {runtime}"),
+                ours(64, &format!("{flag} {workers}"), iters),
+            ));
+        }
+    }
+    let tables = [
+        table::modes(runner, &modes)?,
+        spinning(runner)?,
+        busy(runner)?,
+    ];
+    let allocations = runner.output_of("env RDMA_TOKIO_DEVICE=shm allocations")?;
+    runner.save("costs.md", &(tables.join("\n") + "\n" + &allocations))
+}
+
+/// Where spinning cannot pay, the default mode must notice.
+fn spinning(runner: &Runner<'_>) -> Result<String> {
+    let mut table = "| CPU per 64 B round trip, µs | default | events | default against events |\n\
+                     |---|--:|--:|--:|\n"
+        .to_owned();
+    let one_core = |mode| ours(64, mode, 5 * SLEEPING).under("taskset -c 0");
+    let slowly = |mode| ours(64, &format!("{mode} --pause 1ms"), 1000);
+    for (case, programs) in [
+        ("both ends on one core", ["", "-e"].map(one_core)),
+        ("a pause of 1 ms before each", ["", "-e"].map(slowly)),
+    ] {
+        let samples = runner.sample(&programs)?;
+        let cpu = |samples: &[Sample]| median(samples.iter().map(|sample| sample.cpu_micros));
+        let (default, events) = (cpu(&samples[0]), cpu(&samples[1]));
+        writeln!(
+            table,
+            "| {case} | {} | {} | {:.2} × |",
+            figure(default),
+            figure(events),
+            default / events
+        )?;
+    }
+    Ok(table)
+}
+
+fn busy(runner: &Runner<'_>) -> Result<String> {
+    let mut table =
+        "| busy connections | 64 B round trips a second | p50, µs | p99, µs |\n|--:|--:|--:|--:|\n"
+            .to_owned();
+    for connections in [1, 10, 100, 1000] {
+        let program = ours(64, &format!("-q {connections}"), SPINNING / connections);
+        let samples = runner.sample(&[program])?.remove(0);
+        let at = |name| {
+            middle(&samples, |sample| {
+                crate::programs::percentile(&sample.output, name)
+            })
+        };
+        let rate = middle(&samples, |sample| Some((1e3 / sample.micros).round() * 1e3));
+        writeln!(
+            table,
+            "| {connections} | {rate} | {} | {} |",
+            at("p50"),
+            at("p99")
+        )?;
+    }
+    Ok(table)
+}

@@ -1,0 +1,100 @@
+//! Times READs or WRITEs, like `ib_read_bw` and `ib_write_bw`.
+
+use anyhow::{Context, Result, ensure};
+use bytes::BufMut;
+use clap::Parser;
+use futures::{StreamExt, TryStreamExt, stream};
+use rdma_benches::Run;
+use rdma_tokio::{Config, Connection, Endpoint, Rights, Token, WaitMode};
+use std::time::Instant;
+
+const GRANTED: u8 = 1;
+const WRITTEN: u8 = 2;
+const WARM_UP: u32 = 32;
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    run: Run,
+    /// The device
+    #[arg(short = 'd', long)]
+    ib_dev: String,
+    /// Sleep on completion events and never spin
+    #[arg(short, long)]
+    events: bool,
+    /// WRITE in place of READ
+    #[arg(long)]
+    write: bool,
+}
+
+async fn serve(connection: Connection, flags: &Flags) -> Result<()> {
+    let grant = connection
+        .grant(vec![GRANTED; flags.run.size], Rights::READ | Rights::WRITE)
+        .await?;
+    connection.send(grant.token().to_bytes().to_vec()).await?;
+    connection.recv().await?;
+    let expected = if flags.write { WRITTEN } else { GRANTED };
+    ensure!(
+        grant.revoke().await?.iter().all(|&byte| byte == expected),
+        "the memory is wrong"
+    );
+    Ok(())
+}
+
+async fn transfer(connection: Connection, flags: &Flags) -> Result<()> {
+    let token = Token::from_bytes(&connection.recv().await?.context("no token came")?)?;
+    let mut source = connection.buffer(flags.run.size).await?;
+    source.put_bytes(WRITTEN, flags.run.size);
+    let source = source.freeze();
+    let once = async |_| match flags.write {
+        true => Ok(connection.write(&token, 0, source.clone()).await?),
+        false => {
+            let bytes = connection.read(&token, 0, flags.run.size).await?;
+            ensure!(bytes.last() == Some(&GRANTED), "the bytes are wrong");
+            Ok(())
+        }
+    };
+    let depth = connection.params().read_depth() as usize;
+    let repeat = |times| {
+        stream::iter(0..times)
+            .map(&once)
+            .buffer_unordered(depth)
+            .try_collect::<()>()
+    };
+    repeat(WARM_UP).await?;
+    let started = Instant::now();
+    repeat(flags.run.iters).await?;
+    flags.run.report(started.elapsed());
+    Ok(connection.close().await?)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let flags = Flags::parse();
+    let config = Config::from_env()?.device(&flags.ib_dev);
+    let endpoint = Endpoint::new(if flags.events {
+        config.wait_mode(WaitMode::Events)
+    } else {
+        config
+    })?;
+    match &flags.run.host {
+        Some(host) => {
+            transfer(
+                endpoint.connect((host.as_str(), flags.run.port)).await?,
+                &flags,
+            )
+            .await
+        }
+        None => {
+            serve(
+                endpoint
+                    .listen(("::", flags.run.port))
+                    .await?
+                    .accept()
+                    .await?,
+                &flags,
+            )
+            .await
+        }
+    }
+}
