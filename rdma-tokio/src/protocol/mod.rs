@@ -8,6 +8,8 @@ mod inbox;
 mod outbox;
 mod send_queue;
 mod session;
+#[cfg(test)]
+mod simulation;
 pub(crate) mod sizing;
 mod window;
 

@@ -1,0 +1,162 @@
+//! What one seed decides before the run starts.
+
+use crate::protocol::{Size, Terms, Tuning, sizing};
+use fastrand::Rng;
+use rdma_core::Mtu;
+
+/// Everything that can happen at one end, each with a pace of its own.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action {
+    Write,
+    Read,
+    OneSided,
+    Drop,
+    /// The driver sends what was fed.
+    Resume,
+    Poll,
+    /// The oldest request reaches the peer.
+    Deliver,
+    /// The oldest request completes.
+    Complete,
+    /// A finished end destroys its queue pair, or its peer learns of that.
+    Disconnect,
+}
+
+impl Action {
+    pub const ALL: [Self; 9] = [
+        Self::Write,
+        Self::Read,
+        Self::OneSided,
+        Self::Drop,
+        Self::Resume,
+        Self::Poll,
+        Self::Deliver,
+        Self::Complete,
+        Self::Disconnect,
+    ];
+}
+
+/// The chances, in eighths, that the pool has a buffer of each size.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pool {
+    small: u8,
+    large: u8,
+}
+
+impl Pool {
+    pub fn has(self, size: Size, rng: &mut Rng) -> bool {
+        let eighths = match size {
+            Size::Small => self.small,
+            Size::Large => self.large,
+        };
+        rng.u8(..8) < eighths
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Plan {
+    pub terms: Terms,
+    pub tuning: Tuning,
+    pub pool: Pool,
+    pub messages: usize,
+    pub longest: usize,
+    /// In eighths, the messages that are fed and not sent.
+    pub feeds: u8,
+    pub cancels: bool,
+    pub closes: bool,
+    pub one_sided: u32,
+    /// The handle is dropped once this many messages have been written and read, or at the end.
+    pub drops_after: Option<usize>,
+    /// The reader stops after this many messages, until nothing else can happen.
+    pub pauses_after: Option<usize>,
+    /// The longest delay of each [`Action`].
+    pub delays: [u64; Action::ALL.len()],
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Scenario {
+    pub plans: [Plan; 2],
+    /// As on iWARP, a send can complete before it arrives.
+    pub completes_early: bool,
+}
+
+pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Scenario {
+    pub fn new(rng: &mut Rng) -> Self {
+        let immediate = rng.bool();
+        let buffer_size = pick(rng, &[256, 257, 1000, 4096, 4097, 9000, 20_000, 70_000]);
+        let [first, second] = [(); 2].map(|()| {
+            let depth = pick(rng, &[1, 1, 2, 2, 3, 4, 5, 8, 17, 64, sizing::MAX_DEPTH]);
+            Terms {
+                mtu: Mtu::MAX,
+                send_depth: depth,
+                recv_depth: sizing::MAX_DEPTH,
+                buffer_size,
+                max_message_size: super::LONGEST_MESSAGE as u32,
+                read_depth: rng.u8(..4),
+                immediate,
+            }
+        });
+        Self {
+            plans: [first.agree(&second), second.agree(&first)].map(|terms| Plan::new(terms, rng)),
+            completes_early: !immediate && rng.bool(),
+        }
+    }
+}
+
+impl Plan {
+    fn new(terms: Terms, rng: &mut Rng) -> Self {
+        let frame = terms.buffer_size as usize;
+        // A few runs are long enough for the counters to wrap and the window to shrink.
+        let (messages, longest) = match rng.u8(..64) {
+            0 => (6000, pick(rng, &[8, 300])),
+            1..8 => (rng.usize(..3), frame),
+            _ => (
+                rng.usize(..100),
+                pick(rng, &[0, 40, frame / 2, frame + 1, 3 * frame, 12 * frame]),
+            ),
+        };
+        let threshold = pick(rng, &[1, 2, 3, terms.recv_depth, u32::MAX]);
+        let (small, large) = pick(
+            rng,
+            &[(8, 8), (8, 8), (8, 0), (0, 0), (4, 4), (1, 7), (7, 1)],
+        );
+        Self {
+            terms,
+            tuning: Tuning {
+                credit_threshold: rng.bool().then_some(threshold),
+                signal_interval: pick(rng, &[1, 2, 3, 16, 5000]),
+            },
+            pool: Pool { small, large },
+            messages,
+            longest: longest.min(super::LONGEST_MESSAGE),
+            feeds: pick(rng, &[0, 4, 7, 8]),
+            cancels: rng.bool(),
+            closes: rng.bool(),
+            one_sided: pick(rng, &[0, 0, 20]),
+            drops_after: match rng.u8(..8) {
+                0 => Some(rng.usize(..3)),
+                1 => Some(rng.usize(..=2 * messages)),
+                2 | 3 => Some(usize::MAX),
+                _ => None,
+            },
+            pauses_after: (rng.u8(..4) == 0).then(|| rng.usize(..20)),
+            delays: Action::ALL.map(|_| pick(rng, &[1, 3, 10, 10, 100, 1000])),
+        }
+    }
+
+    /// Favours the lengths at which the framing changes.
+    pub fn message_length(&self, rng: &mut Rng) -> usize {
+        let frame = self.terms.buffer_size as usize;
+        let edge = pick(rng, &[2, frame / 2, 4096, 8192, frame, 2 * frame]);
+        let length = match rng.u8(..4) {
+            0 => edge - 2 + rng.usize(..5),
+            1 => rng.usize(..64),
+            _ => rng.usize(..=self.longest),
+        };
+        length.min(self.longest)
+    }
+}
