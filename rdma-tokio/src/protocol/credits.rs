@@ -53,6 +53,12 @@ impl Credits {
         }
     }
 
+    /// Whether the latest frame, a `Stop`, counts every data frame that has been sent.
+    pub fn all_data_arrived(&self) -> bool {
+        let granted = sizing::initial_window(self.depth) + self.latest.data;
+        granted.wrapping_sub(self.data) & DATA_MASK == self.latest.large_run
+    }
+
     pub fn spend_data(&mut self) {
         self.data -= 1;
     }

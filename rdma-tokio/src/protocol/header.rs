@@ -41,7 +41,8 @@ pub(super) struct Grant {
     pub data: u32,
     /// For control frames, modulo 8.
     pub control: u32,
-    /// How many of the latest receives are all large, up to 4095.
+    /// How many of the latest receives are all large, up to 4095. No data answers a `Stop`, so
+    /// there it counts the data frames that have arrived, modulo 4096.
     pub large_run: u32,
 }
 

@@ -1,5 +1,8 @@
 //! One end of a connection: `handle_*` feeds it, `next_*` says what to post and `send_*` records it.
 
+#[cfg(test)]
+mod tests;
+
 use super::{
     DataFrame, Fault, Kind, Payload, Posting, Size, Terms,
     credits::Credits,
@@ -65,6 +68,8 @@ pub(crate) struct Session<H> {
     queue: SendQueue<H>,
     /// The messages whose completion somebody has waited for.
     awaited: u64,
+    /// The messages that the peer's `EndAck` or `Stop` vouches for, completed or not.
+    confirmed: u64,
     /// `Ready` has been sent or received.
     ready: bool,
     end: Signal,
@@ -91,6 +96,7 @@ impl<H> Session<H> {
             outbox: Outbox::new(frame * OUTBOX_FRAMES),
             queue: SendQueue::new(terms.send_depth, one_sided, tuning.signal_interval),
             awaited: 0,
+            confirmed: 0,
             ready: false,
             end: Signal::Unwanted,
             end_acknowledged: false,
@@ -144,9 +150,16 @@ impl<H> Session<H> {
                 return Err(Fault::Violation("an end of stream inside a message"));
             }
             Kind::End => self.end_ack.want(),
-            Kind::EndAck if matches!(self.end, Signal::Posted(_)) => self.end_acknowledged = true,
+            Kind::EndAck if matches!(self.end, Signal::Posted(_)) => {
+                self.end_acknowledged = true;
+                self.confirmed = self.outbox.taken();
+            }
             Kind::EndAck => return Err(Fault::Violation("an answer to an end that was not sent")),
             Kind::Stop => {
+                // The peer may be gone before a completion comes for what it has read.
+                if self.credits.all_data_arrived() {
+                    self.confirmed = self.outbox.taken();
+                }
                 self.peer_stopped = true;
                 self.outbox.clear();
             }
@@ -290,15 +303,16 @@ impl<H> Session<H> {
             Kind::Stop => self.stop = Signal::Posted(posting.sequence),
             _ => {}
         }
-        (
-            Header {
-                kind,
-                blocked: false,
-                grant: self.window.announce(),
-            }
-            .encode(),
-            posting,
-        )
+        let grant = match kind {
+            Kind::Stop => self.window.announce_last(),
+            _ => self.window.announce(),
+        };
+        let header = Header {
+            kind,
+            blocked: false,
+            grant,
+        };
+        (header.encode(), posting)
     }
 
     pub fn has_one_sided_room(&self) -> bool {
@@ -388,7 +402,7 @@ impl<H> Session<H> {
     /// Whether the first `messages` have completed.
     #[inline]
     pub fn has_sent(&self, messages: u64) -> bool {
-        self.queue.sent_messages() >= messages || self.end_acknowledged
+        self.queue.sent_messages().max(self.confirmed) >= messages
     }
 
     /// Whether some of the first `messages` were dropped because the peer stopped reading.

@@ -1,7 +1,11 @@
 //! The receiver's side of flow control: how many receives to keep posted, how large, and when to
 //! tell the peer.
 
-use super::{CONTROL_SLOTS, Fault, header::Grant, sizing};
+use super::{
+    CONTROL_SLOTS, Fault,
+    header::{DATA_MASK, Grant},
+    sizing,
+};
 
 /// Frames in a row that never exhaust the window before it is halved.
 const CALM_BEFORE_SHRINKING: u32 = 1024;
@@ -147,5 +151,15 @@ impl Window {
         self.grant.data = self.grant.data.wrapping_add(self.data.announce());
         self.grant.control = self.grant.control.wrapping_add(self.control.announce());
         self.grant
+    }
+
+    /// As [`announce`](Self::announce), for a `Stop`.
+    pub fn announce_last(&mut self) -> Grant {
+        let grant = self.announce();
+        let granted = grant.data.wrapping_add(sizing::initial_window(self.depth));
+        Grant {
+            large_run: granted.wrapping_sub(self.data.announced) & DATA_MASK,
+            ..grant
+        }
     }
 }

@@ -22,13 +22,16 @@ pub(super) struct Request {
     pub posting: Posting,
     /// `None` for a one-sided request.
     pub frame: Option<Frame>,
-    pub memory: Weak<()>,
+    /// `None` if the bytes are inline.
+    pub memory: Option<Weak<()>>,
 }
 
 pub(super) struct Device {
     terms: Terms,
     completes_early: bool,
     posted: u64,
+    /// The requests up to the latest that is not inline.
+    posted_with_memory: u64,
     delivered: u64,
     completed: u64,
     freed: u64,
@@ -48,6 +51,7 @@ impl Device {
             terms,
             completes_early,
             posted: 0,
+            posted_with_memory: 0,
             delivered: 0,
             completed: 0,
             freed: 0,
@@ -74,6 +78,9 @@ impl Device {
     pub fn post_send(&mut self, request: Request) {
         assert_eq!(request.posting.sequence, self.posted);
         self.posted += 1;
+        if request.memory.is_some() {
+            self.posted_with_memory = self.posted;
+        }
         let slots = sizing::send_slots(self.terms.send_depth, self.terms.read_depth.into());
         assert!(
             self.posted - self.freed <= slots.into(),
@@ -115,7 +122,7 @@ impl Device {
             memory,
         } = self.incomplete.pop_front().unwrap();
         assert!(
-            memory.strong_count() > 0,
+            memory.is_none_or(|memory| memory.strong_count() > 0),
             "memory was freed while the device had it"
         );
         self.completed += 1;
@@ -141,8 +148,8 @@ impl Device {
         Some(completion)
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.freed == self.posted
+    pub fn holds_memory(&self) -> bool {
+        self.freed < self.posted_with_memory
     }
 
     /// What has completed still arrives, and the rest is lost.

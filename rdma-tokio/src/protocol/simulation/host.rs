@@ -12,6 +12,9 @@ use std::{collections::VecDeque, rc::Rc};
 
 const LONGEST_CHAIN: usize = 16;
 
+/// What a request holds, unless it is inline.
+type Memory = Option<Rc<()>>;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pace {
     Everything,
@@ -19,7 +22,7 @@ pub(super) enum Pace {
 }
 
 pub(super) struct Host {
-    pub session: Session<Rc<()>>,
+    pub session: Session<Memory>,
     pub device: Device,
     pub seen: Seen,
     pub failed: bool,
@@ -27,11 +30,12 @@ pub(super) struct Host {
     pub posted_messages: u64,
     /// Payload that has been polled, with two bytes for each message that it ends.
     pub arrived_cost: usize,
-    arrived_messages: u64,
+    pub arrived_messages: u64,
     /// What the message in progress lacks.
     unposted_bytes: usize,
     terms: Terms,
     pool: Pool,
+    inline_limit: usize,
     rng: Rng,
     receives: VecDeque<Size>,
     spare: Vec<Size>,
@@ -53,6 +57,7 @@ impl Host {
             unposted_bytes: 0,
             terms: plan.terms,
             pool: plan.pool,
+            inline_limit: plan.inline_limit,
             rng,
             receives: VecDeque::new(),
             spare: Vec::new(),
@@ -128,17 +133,20 @@ impl Host {
             }
         }
         while let Some(kind) = self.session.next_control() {
-            let memory = Rc::default();
-            let (header, posting) = self.session.send_control(kind, Rc::clone(&memory));
+            let (header, posting) = self.session.send_control(kind, None);
             self.seen.control_frames += 1;
-            self.stage(posting, Some((header, Bytes::new())), &memory);
+            self.stage(posting, Some((header, Bytes::new())), &None);
         }
         self.post_chain();
+        if self.session.needs_completion() && self.session.has_one_sided_room() {
+            self.seen.note("a request that only asks for a completion");
+            self.post_one_sided();
+        }
     }
 
     pub fn post_one_sided(&mut self) {
-        let memory = Rc::default();
-        let posting = self.session.send_one_sided(Rc::clone(&memory));
+        let memory = Some(Rc::default());
+        let posting = self.session.send_one_sided(memory.clone());
         self.stage(posting, None, &memory);
         self.post_chain();
     }
@@ -169,11 +177,11 @@ impl Host {
         let Some(mut frame) = self.session.next_data(Size::Large)? else {
             return Ok(false);
         };
-        let mut memory = Rc::default();
-        if !self.pool.has(Size::Large, &mut self.rng) {
+        let mut memory = (frame.length > self.inline_limit).then(Rc::default);
+        if memory.is_some() && !self.pool.has(Size::Large, &mut self.rng) {
             frame = self.session.next_data(Size::Small)?.unwrap();
             if Rc::strong_count(&self.own_buffer) == 1 {
-                memory = self.own_buffer.clone();
+                memory = Some(self.own_buffer.clone());
             } else if !self.pool.has(Size::Small, &mut self.rng) {
                 return Err(Stall::Pool);
             }
@@ -220,7 +228,7 @@ impl Host {
         self.posted_messages += u64::from(self.unposted_bytes == 0);
     }
 
-    fn stage(&mut self, posting: Posting, frame: Option<(u32, Bytes)>, memory: &Rc<()>) {
+    fn stage(&mut self, posting: Posting, frame: Option<(u32, Bytes)>, memory: &Memory) {
         let messages = self.posted_messages;
         self.chain.push(Request {
             posting,
@@ -229,12 +237,15 @@ impl Host {
                 payload,
                 messages,
             }),
-            memory: Rc::downgrade(memory),
+            memory: memory.as_ref().map(Rc::downgrade),
         });
     }
 
     fn post_chain(&mut self) {
-        if let Some(last) = self.chain.last_mut() {
+        let holds_memory = self.chain.iter().any(|request| request.memory.is_some());
+        if let Some(last) = self.chain.last_mut()
+            && (holds_memory || !self.session.may_end_chain_quietly())
+        {
             last.posting.signaled = true;
             self.session.end_chain();
         }

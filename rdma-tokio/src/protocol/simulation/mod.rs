@@ -154,6 +154,7 @@ fn two_sessions_keep_their_promises() {
         "a message in pieces",
         "a packed frame",
         "a pool stall",
+        "a request that only asks for a completion",
         "a send queue stall",
         "an end of stream",
         "credit that was withheld",

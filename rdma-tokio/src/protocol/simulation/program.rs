@@ -145,9 +145,9 @@ impl Program {
             Writer::Writing if self.host.failed || session.peer_stopped() => None,
             Writer::Writing => Some(self.admit()),
             Writer::Flushing(count) => session.has_sent(count).then(|| {
-                let completed = self.host.device.completed_messages >= count;
+                let completed = self.host.device.completed_messages;
                 assert!(
-                    completed || peer.host.session.peer_ended(),
+                    completed.max(peer.host.arrived_messages) >= count,
                     "a send resolved early"
                 );
                 Writer::Writing
@@ -167,6 +167,8 @@ impl Program {
                 peer.dropped,
                 "the writer failed, and the peer is still there"
             );
+            let all_was_read = peer.read == self.admitted.len() && self.writer != Writer::Writing;
+            assert!(!all_was_read, "{:?} failed after all was read", self.writer);
             self.host.seen.note("a broken pipe");
             Writer::Done
         });
@@ -189,14 +191,22 @@ impl Program {
             self.deferred = true;
             return Writer::Writing;
         }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Writer {
+        let count = self.host.session.await_admitted();
         self.host.pump(Pace::Everything);
         match self.is_cancelled() {
             true => Writer::Writing,
-            false => Writer::Flushing(self.host.session.admitted()),
+            false => Writer::Flushing(count),
         }
     }
 
     fn finish(&mut self) -> Writer {
+        if std::mem::take(&mut self.plan.flushes) {
+            return self.flush();
+        }
         if !self.plan.closes {
             return Writer::Done;
         }
@@ -259,7 +269,7 @@ impl Program {
             ..
         } = &self.host;
         assert!(session.is_ready(), "the handshake is stuck");
-        assert!(device.is_idle() || *failed, "send slots never came back");
+        assert!(!device.holds_memory() || *failed, "memory never came back");
         if !peer.is_pausing() {
             assert!(
                 self.dropped || self.writer == Writer::Done,

@@ -1,0 +1,175 @@
+//! Frames written out byte by byte: those of the book, and those that break each of its rules.
+
+use super::*;
+use rdma_core::Mtu;
+
+type Frames<'a> = &'a [(u32, &'a [u8])];
+
+const READY: u32 = 0x6000_0000;
+const WHOLE: u32 = 0x1000_0000;
+const PACKED: u32 = 0x2000_0000;
+const FIRST: u32 = 0x3000_0000;
+const MORE: u32 = 0x4000_0000;
+const CREDIT: u32 = 0x5000_0000;
+const END: u32 = 0x7000_0000;
+const END_ACK: u32 = 0x8000_0000;
+const STOP: u32 = 0x9000_0000;
+
+fn session(role: Role) -> Session<()> {
+    let terms = Terms {
+        mtu: Mtu::MAX,
+        send_depth: 4,
+        recv_depth: 4,
+        buffer_size: 256,
+        max_message_size: 1000,
+        read_depth: 1,
+        immediate: true,
+    };
+    let tuning = Tuning {
+        credit_threshold: None,
+        signal_interval: 1,
+    };
+    Session::new(role, &terms, tuning)
+}
+
+fn feed(session: &mut Session<()>, frames: Frames<'_>) -> Result<(), Fault> {
+    frames.iter().try_for_each(|(header, payload)| {
+        session.handle_frame(*header, Bytes::copy_from_slice(payload))
+    })
+}
+
+fn acceptor() -> Session<()> {
+    let mut acceptor = session(Role::Acceptor);
+    feed(&mut acceptor, &[(READY, b"")]).unwrap();
+    acceptor
+}
+
+/// Posts receives, and gives all the frames that are due. None of them completes.
+fn transmit(session: &mut Session<()>) -> Vec<(u32, Vec<u8>)> {
+    while let Some(size) = session.next_receive() {
+        session.posted_receive(size);
+    }
+    let mut frames = Vec::new();
+    while let Ok(Some(frame)) = session.next_data(Size::Large) {
+        let header = session.begin_data(&frame);
+        let mut payload = Vec::from_iter(frame.announced.into_iter().flat_map(u32::to_be_bytes));
+        session.take_into(&frame, &mut payload);
+        session.send_data(());
+        frames.push((header, payload));
+    }
+    while let Some(kind) = session.next_control() {
+        frames.push((session.send_control(kind, ()).0, Vec::new()));
+    }
+    frames
+}
+
+#[track_caller]
+fn exchange(from: &mut Session<()>, to: &mut Session<()>, expected: Frames<'_>) {
+    let frames = transmit(from);
+    let frames: Vec<_> = frames
+        .iter()
+        .map(|(header, bytes)| (*header, &bytes[..]))
+        .collect();
+    assert!(frames == expected, "{frames:x?}");
+    from.handle_sent(from.next_sequence() - 1).unwrap();
+    feed(to, expected).unwrap();
+}
+
+#[test]
+fn the_conversation_is_as_the_book_says() {
+    let (client, server) = (&mut session(Role::Connector), &mut session(Role::Acceptor));
+    exchange(client, server, &[(0x6000_0000, b"")]);
+
+    client.admit("hi".into());
+    exchange(client, server, &[(0x1000_0000, b"hi")]);
+    client.admit("a".into());
+    client.admit("".into());
+    client.admit("bc".into());
+    exchange(client, server, &[(0x2800_0000, b"\0\x01a\0\0\0\x02bc")]);
+    exchange(server, client, &[(0x5100_4000, b"")]);
+
+    client.admit(vec![b'x'; 300].into());
+    client.close();
+    let first = [&b"\0\0\x01\x2c"[..], &[b'x'; 256]].concat();
+    let frames: Frames<'_> = &[
+        (0x3100_0000, &first),
+        (0x4100_0000, &[b'x'; 44]),
+        (0x7100_0000, b""),
+    ];
+    exchange(client, server, frames);
+    exchange(server, client, &[(0x8200_6003, b"")]);
+
+    let messages: Vec<_> = std::iter::from_fn(|| server.take_message()).collect();
+    assert_eq!(messages, [&b"hi"[..], b"a", b"", b"bc", &[b'x'; 300]]);
+    assert!(client.is_closed() && server.peer_ended());
+
+    server.abandon();
+    exchange(server, client, &[(0x9200_6004, b""), (0x7200_6003, b"")]);
+    exchange(client, server, &[(0x8400_0000, b"")]);
+    assert!(server.is_finished() && client.peer_ended() && client.peer_stopped());
+}
+
+#[test]
+fn each_broken_rule_is_named() {
+    let begun = &b"\0\0\0\x03ab"[..];
+    let cases: &[(Frames<'_>, &str)] = &[
+        (&[(0, b"")], "unknown kind"),
+        (&[(0xf000_0000, b"")], "unknown kind"),
+        (&[(READY, b"")], "out of place"),
+        (&[(WHOLE, &b""[..]); 3], "no credit"),
+        (&[(CREDIT, &b""[..]); 4], "no credit"),
+        (&[(CREDIT | 3 << 12, b"")], "more credits"),
+        (&[(CREDIT | 1 << 24, b"")], "more credits"),
+        (
+            &[(CREDIT | 2 << 12, b""), (CREDIT | 1 << 12, b"")],
+            "more credits",
+        ),
+        (&[(CREDIT, b"x")], "with a payload"),
+        (&[(END, b""), (WHOLE, b"")], "after its end"),
+        (&[(END_ACK, b"")], "was not sent"),
+        (&[(FIRST, b"\0\0\0")], "without a length"),
+        (&[(FIRST, begun), (END, b"")], "inside a message"),
+        (&[(FIRST, begun), (WHOLE, b"")], "inside another"),
+        (&[(FIRST, begun), (MORE, b"cd")], "than it announced"),
+        (&[(MORE, b"a")], "never began"),
+        (&[(PACKED, b"")], "do not add up"),
+        (&[(PACKED, b"\0\x02a")], "do not add up"),
+        (&[(PACKED, b"\0\x01a\0")], "do not add up"),
+    ];
+    for (frames, rule) in cases {
+        let (last, earlier) = frames.split_last().unwrap();
+        let mut session = acceptor();
+        feed(&mut session, earlier).unwrap();
+        let fault = feed(&mut session, &[*last]);
+        let named = matches!(fault, Err(Fault::Violation(text)) if text.contains(rule));
+        assert!(named, "{frames:x?} gave {fault:?}");
+    }
+}
+
+#[test]
+fn ready_comes_first_and_only_from_the_connector() {
+    assert!(feed(&mut session(Role::Acceptor), &[(WHOLE, b"")]).is_err());
+    assert!(feed(&mut session(Role::Connector), &[(READY, b"")]).is_err());
+    let mut acceptor = session(Role::Acceptor);
+    acceptor.admit("early".into());
+    assert_eq!(transmit(&mut acceptor), []);
+}
+
+#[test]
+fn an_announced_length_is_checked_before_any_byte_is_kept() {
+    let (length, limit) = (1001, 1000);
+    let refused = feed(&mut acceptor(), &[(FIRST, b"\0\0\x03\xe9")]);
+    assert_eq!(refused, Err(Fault::TooLong { length, limit }));
+    assert_eq!(feed(&mut acceptor(), &[(FIRST, b"\0\0\x03\xe8")]), Ok(()));
+}
+
+#[test]
+fn a_stop_confirms_the_messages_only_if_it_counts_every_frame() {
+    for (arrived, confirmed) in [(0, false), (1, true)] {
+        let mut session = acceptor();
+        session.admit("never completed".into());
+        transmit(&mut session);
+        feed(&mut session, &[(STOP | arrived, b"")]).unwrap();
+        assert_eq!(session.has_sent(1), confirmed);
+    }
+}
