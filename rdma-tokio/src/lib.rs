@@ -39,5 +39,8 @@ pub use endpoint::Endpoint;
 pub use error::{BufferError, Error, Result};
 pub use manager::{Listener, Request, Requests};
 pub use memory::RegisteredBuf;
+#[cfg(feature = "__fuzzing")]
+#[doc(hidden)]
+pub use protocol::fuzzing;
 pub use rdma_core::{Capacity, DeviceEvent, Mtu};
 pub use stats::Stats;

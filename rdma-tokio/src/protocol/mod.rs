@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod credits;
+#[cfg(feature = "__fuzzing")]
+pub mod fuzzing;
 pub(crate) mod handshake;
 mod header;
 mod inbox;

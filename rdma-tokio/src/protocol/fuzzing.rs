@@ -1,0 +1,147 @@
+//! Entry points for a fuzzer. Each panics if its input breaks a promise.
+
+use super::{Role, Session, Size, Terms, Tuning, handshake::Refusal, sizing};
+use bytes::{Buf, Bytes, TryGetError};
+use rdma_core::Mtu;
+
+const TERMS: Terms = Terms {
+    mtu: Mtu::MAX,
+    send_depth: u32::MAX,
+    recv_depth: u32::MAX,
+    buffer_size: u32::MAX,
+    max_message_size: u32::MAX,
+    read_depth: u8::MAX,
+    immediate: true,
+};
+const TUNING: Tuning = Tuning {
+    credit_threshold: None,
+    signal_interval: 4,
+};
+static ZEROS: [u8; 1 << 15] = [0; 1 << 15];
+
+/// Parses `input` as a hello and as a rejection. What is valid must survive encoding, and must
+/// give a session that can send.
+pub fn fuzz_handshake(input: &[u8]) {
+    if let Some((reason, data)) = Refusal::decode(input) {
+        assert!(input.starts_with(&reason.encode(data)));
+    }
+    let Ok((peer, data)) = Terms::decode(input) else {
+        return;
+    };
+    assert_eq!(Terms::decode(&peer.encode(data)), Ok((peer, data)));
+    let terms = TERMS.agree(&peer);
+    assert!(terms.send_depth.max(terms.recv_depth) <= sizing::MAX_DEPTH);
+    assert!((sizing::MIN_BUFFER..=sizing::MAX_BUFFER).contains(&terms.buffer_size));
+    let mut victim = Victim::new(Role::Connector, terms);
+    victim.session.admit(Bytes::from_static(b"!"));
+    victim.pump(Size::Small);
+    assert_eq!(victim.session.next_sequence(), 2, "ready and one message");
+}
+
+/// Plays `input` as a peer's frames, mixed with this end's own calls. The session may refuse a
+/// frame, but must stay within its queues and its limits.
+pub fn fuzz_frames(input: &[u8]) {
+    let Some((&[shape, depths, limit], mut script)) = input.split_first_chunk() else {
+        return;
+    };
+    let terms = Terms {
+        send_depth: 1 + u32::from(depths & 0xf),
+        recv_depth: 1 + u32::from(depths >> 4),
+        buffer_size: [256, 300, 4096, 9000][usize::from(shape & 3)],
+        max_message_size: 1 + u32::from(limit).pow(2),
+        read_depth: 0,
+        ..TERMS
+    };
+    let role = [Role::Acceptor, Role::Connector][usize::from(shape >> 7)];
+    let mut victim = Victim::new(role, terms);
+    while let Ok(true) = victim.step(&mut script) {}
+}
+
+struct Victim {
+    session: Session<()>,
+    terms: Terms,
+    receives: u32,
+    /// Bytes that have arrived, less those that have been read.
+    unread: usize,
+}
+
+impl Victim {
+    fn new(role: Role, terms: Terms) -> Self {
+        let mut victim = Self {
+            session: Session::new(role, &terms, TUNING),
+            terms,
+            receives: sizing::receive_slots(sizing::initial_window(terms.recv_depth)),
+            unread: 0,
+        };
+        victim.pump(Size::Small);
+        victim
+    }
+
+    /// Says whether the connection lives.
+    fn step(&mut self, script: &mut &[u8]) -> Result<bool, TryGetError> {
+        let (session, limit) = (&mut self.session, self.terms.max_message_size as usize);
+        match script.try_get_u8()? % 8 {
+            0 | 1 => return self.receive(script),
+            2 => {
+                let length = usize::from(script.try_get_u16()?)
+                    .min(limit)
+                    .min(ZEROS.len());
+                if session.has_room() && !session.is_closing() && !session.peer_stopped() {
+                    session.admit(Bytes::from_static(&ZEROS[..length]));
+                }
+            }
+            3 => {
+                let length = session.take_message().map_or(0, |message| message.len());
+                assert!(length <= limit);
+                self.unread = self.unread.checked_sub(length).expect("bytes from nowhere");
+            }
+            4 => _ = session.handle_sent(session.retired() + u64::from(script.try_get_u8()?)),
+            5 if script.try_get_u8()? < 0x80 => session.close(),
+            5 => session.abandon(),
+            6 => self.pump(Size::Small),
+            _ => self.pump(Size::Large),
+        }
+        Ok(true)
+    }
+
+    fn receive(&mut self, script: &mut &[u8]) -> Result<bool, TryGetError> {
+        let (header, length) = (script.try_get_u32()?, script.try_get_u8()?);
+        let (payload, rest) = script.split_at(script.len().min(length.into()));
+        *script = rest;
+        if (self
+            .session
+            .handle_frame(header, Bytes::copy_from_slice(payload)))
+        .is_err()
+        {
+            return Ok(false);
+        }
+        self.receives = self
+            .receives
+            .checked_sub(1)
+            .expect("a frame without a receive");
+        self.unread += payload.len();
+        Ok(true)
+    }
+
+    fn pump(&mut self, size: Size) {
+        let Self { session, terms, .. } = self;
+        while session.next_receive().is_some() {
+            session.posted_receive(size);
+            self.receives += 1;
+            assert!(self.receives <= sizing::receive_slots(terms.recv_depth));
+        }
+        while let Ok(Some(frame)) = session.next_data(size) {
+            let mut payload = Vec::new();
+            session.begin_data(&frame);
+            session.take_into(&frame, &mut payload);
+            session.send_data(());
+            assert_eq!(payload.len(), frame.length);
+            assert!(frame.length <= sizing::capacity(size, terms.buffer_size));
+        }
+        while let Some(kind) = session.next_control() {
+            session.send_control(kind, ());
+        }
+        let slots = sizing::send_slots(terms.send_depth, terms.read_depth.into());
+        assert!(session.next_sequence() - session.retired() <= slots.into());
+    }
+}
