@@ -3,6 +3,7 @@
 mod data_path;
 mod one_sided;
 mod params;
+mod rhythm;
 mod shared;
 mod split;
 mod state;
@@ -127,8 +128,8 @@ impl Connection {
 
     /// Admits a message to the outgoing queue, and waits only while that is full.
     ///
-    /// What is fed goes out when it fills a frame, on [`flush`](Self::flush), or when this task
-    /// yields. Small messages that queue up share one work request. When an answer follows, this is
+    /// What is fed goes out at the latest when it fills a frame, on [`flush`](Self::flush), or when
+    /// this task yields. Small messages that queue up share one work request. When an answer follows, this is
     /// faster than [`send`](Self::send), which also has to be woken for the completion.
     ///
     /// # Errors

@@ -169,6 +169,11 @@ impl Shared {
     #[inline]
     pub(super) fn feed(&self, state: &mut State, message: Bytes) -> Result<()> {
         state.admit(message)?;
+        // Unread messages may each bring an answer that could share the frame.
+        if state.rhythm.fed() && !state.deferred && !state.session.has_message() {
+            state.pump(Pace::Everything);
+            return Ok(());
+        }
         if state.session.fills_a_frame() {
             state.pump(Pace::FullFrames);
         }

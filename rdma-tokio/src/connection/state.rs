@@ -1,6 +1,7 @@
 //! Everything behind a connection's lock.
 
 use super::data_path::{Held, Pace, RECEIVE_TAG, Receives, Sends, Session, Wire, sequence_of};
+use super::rhythm::Rhythm;
 use crate::{Error, Result, Stats, error::completion_error, reactor::tag_of};
 use bytes::Bytes;
 use rdma_core::{Completion, Operation, RemoteAddress, Segment, Status};
@@ -48,6 +49,7 @@ pub(super) struct State {
     pub stats: Stats,
     /// The driver has been asked to send what is fed.
     pub deferred: bool,
+    pub rhythm: Rhythm,
     /// Something has happened that another task may be waiting for.
     pub changed: bool,
     /// The peer's device has shown life since the keepalive last looked.
@@ -72,6 +74,7 @@ impl State {
             failure: None,
             stats: Stats::default(),
             deferred: false,
+            rhythm: Rhythm::default(),
             changed: false,
             heard: true,
             rules,
@@ -274,6 +277,7 @@ impl State {
                 self.check().map(|()| None)
             };
         };
+        self.rhythm.received();
         self.stats.messages_received += 1;
         self.stats.bytes_received += message.len() as u64;
         let withheld = self

@@ -85,11 +85,19 @@ impl<C> WaitList<C> {
     /// Moves the waiters whose condition holds to `wakeups`.
     #[inline]
     pub fn wake(&mut self, wakeups: &mut Wakeups, holds: impl Fn(&C) -> bool) {
-        for waiter in self
-            .waiters
-            .extract_if(.., |waiter| holds(&waiter.condition))
-        {
-            wakeups.push(waiter.waker);
+        let mut kept = 0;
+        for index in 0..self.waiters.len() {
+            if !holds(&self.waiters[index].condition) {
+                if kept < index {
+                    self.waiters.swap(kept, index);
+                }
+                kept += 1;
+            }
+        }
+        if kept < self.waiters.len() {
+            self.waiters
+                .drain(kept..)
+                .for_each(|waiter| wakeups.push(waiter.waker));
         }
     }
 
