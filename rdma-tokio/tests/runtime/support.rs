@@ -1,0 +1,131 @@
+//! What the topics of this test binary share.
+
+pub use crate::common::*;
+pub use rdma_core::testing::{Object, Profile, TestDevice};
+pub use rdma_tokio::*;
+pub use std::{io::ErrorKind, pin::pin, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use rdma_core::{Device, DeviceAttributes, Transport};
+use std::{fmt::Debug, process::Command};
+
+/// How long a test watches for something that must not happen.
+pub const A_WHILE: Duration = Duration::from_millis(100);
+
+pub fn in_vm() -> bool {
+    std::env::var_os("RDMA_TEST_VM").is_some()
+}
+
+pub fn attributes() -> DeviceAttributes {
+    Device::open(&device()).unwrap().attributes().clone()
+}
+
+pub fn is_iwarp() -> bool {
+    attributes().transport == Transport::Iwarp
+}
+
+pub fn mtu(bytes: u32) -> Mtu {
+    Mtu::try_from(bytes).unwrap()
+}
+
+/// The usual settings, on a test device.
+pub fn on(device: &TestDevice) -> Config {
+    config().device(device.name())
+}
+
+/// Makes the queues fill after a few kilobytes.
+pub fn tight(config: Config) -> Config {
+    config.buffer_size(256).send_depth(2).recv_depth(2)
+}
+
+pub async fn pair_of(config: Config) -> (Connection, Connection) {
+    pair_with(config.clone(), config).await
+}
+
+pub async fn pairs(
+    client: &Endpoint,
+    server: &Endpoint,
+    count: usize,
+) -> Vec<(Connection, Connection)> {
+    let listener = server.listen("0.0.0.0:0").await.unwrap();
+    let mut pairs = Vec::new();
+    for _ in 0..count {
+        let connected = ok(client.connect(listener.local_addr())).await;
+        pairs.push((connected, ok(listener.accept()).await));
+    }
+    pairs
+}
+
+pub async fn ok<T, E: Debug>(future: impl Future<Output = Result<T, E>>) -> T {
+    bounded(future).await.unwrap()
+}
+
+/// Checks the kind of the error, and that its message has all of `words`.
+#[track_caller]
+pub fn assert_fails<T>(outcome: Result<T, impl Into<Error>>, kind: ErrorKind, words: &[&str]) {
+    let Err(error) = outcome.map_err(Into::into) else {
+        panic!("it succeeded, and should have failed with {kind:?}");
+    };
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(error.to_string().contains(word), "no {word:?} in: {error}");
+    }
+}
+
+/// Polls once, whatever is left of the task's budget.
+pub fn poll_once<T>(future: impl Future<Output = T>) -> Option<T> {
+    tokio::task::unconstrained(future).now_or_never()
+}
+
+pub async fn stays_pending(future: impl Future) -> bool {
+    tokio::time::timeout(A_WHILE, future).await.is_err()
+}
+
+/// Receives messages made by [`pattern`] with their index as the seed.
+pub async fn expect_all(connection: &Connection, lengths: impl IntoIterator<Item = usize>) {
+    for (index, length) in lengths.into_iter().enumerate() {
+        let message = ok(connection.recv()).await.expect("the stream ended");
+        assert_eq!(message.len(), length, "the length of message {index}");
+        assert!(message == pattern(length, index), "message {index} changed");
+    }
+}
+
+/// Feeds messages of these lengths, and checks that they arrive.
+pub async fn transfer(from: &Connection, to: &Connection, lengths: &[usize]) {
+    let send = async {
+        for (index, &length) in lengths.iter().enumerate() {
+            ok(from.feed(pattern(length, index))).await;
+        }
+        ok(from.flush()).await;
+    };
+    tokio::join!(send, expect_all(to, lengths.iter().copied()));
+}
+
+pub async fn transfer_both_ways((one, other): &(Connection, Connection), lengths: &[usize]) {
+    tokio::join!(transfer(one, other, lengths), transfer(other, one, lengths));
+}
+
+/// Feeds a peer that does not read until no more is admitted, and gives the number of messages.
+pub async fn fill(connection: &Connection, length: usize) -> usize {
+    for index in 0..10_000 {
+        let feed = connection.feed(pattern(length, index));
+        match tokio::time::timeout(A_WHILE, feed).await {
+            Ok(fed) => fed.unwrap(),
+            Err(_) => return index,
+        }
+    }
+    panic!("a peer that does not read does not hold its sender back");
+}
+
+/// The error that follows the messages that have arrived.
+pub async fn failure_of(connection: &Connection) -> Result<()> {
+    while bounded(connection.recv()).await?.is_some() {}
+    Ok(())
+}
+
+/// Changes the virtual machine's network.
+pub fn ip(arguments: &str) {
+    assert!(in_vm());
+    let status = Command::new("ip").args(arguments.split(' ')).status();
+    assert!(status.unwrap().success(), "ip {arguments}");
+}
