@@ -96,7 +96,10 @@ impl Requests {
             let allowed = id
                 .device()
                 .is_some_and(|(name, port)| self.resources.allows(&name, port));
-            let pending = self.resources.blocking.guard((id, events));
+            let pending = self
+                .resources
+                .blocking
+                .guard(Unanswered(Some((id, events))));
             let refusal = match Terms::decode(&offer.private_data) {
                 Ok(_) if !allowed => Refusal::WrongDevice,
                 Ok((mut terms, data)) => {
@@ -157,7 +160,25 @@ impl fmt::Debug for Requests {
     }
 }
 
-type Pending = DropInBackground<(CmId, CmEvents)>;
+type Pending = DropInBackground<Unanswered>;
+
+/// A bare id that is dropped gives no reason, which the peer takes for another protocol.
+struct Unanswered(Option<(CmId, CmEvents)>);
+
+impl Unanswered {
+    fn take(mut self) -> (CmId, CmEvents) {
+        self.0.take().expect("only consuming methods take the id")
+    }
+}
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if let Some((id, _)) = &self.0 {
+            // The peer may be gone already.
+            let _ = id.reject(&Refusal::Application.encode(&[]));
+        }
+    }
+}
 
 /// A peer's request for a connection. Dropping it rejects it.
 pub struct Request {
@@ -212,7 +233,7 @@ impl Request {
                 let _ = id.reject(&Refusal::NoResources.encode(&[]));
                 error
             };
-            let (id, events) = pending.into_inner();
+            let (id, events) = pending.into_inner().take();
             let (adapter, port) =
                 Path::adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
             let path = Path {
@@ -265,6 +286,6 @@ async fn refuse(
     let data = reason.encode(data);
     resources
         .blocking
-        .run(move || Ok(pending.into_inner().0.reject(&data)?))
+        .run(move || Ok(pending.into_inner().take().0.reject(&data)?))
         .await
 }
