@@ -10,6 +10,9 @@ use std::{
 
 /// Tries for a port that is free on all providers.
 const FREE_PORT_TRIES: usize = 64;
+/// Requests that may wait unread, however small the backlog. One more is refused with no reason,
+/// whereas a listener that reads it can ask its peer to try again.
+const LEAST_UNREAD: u32 = 1024;
 
 pub(crate) struct Bound {
     pub ids: Vec<CmId>,
@@ -75,15 +78,34 @@ fn bind_one(
         let advice = "adapters have no loopback address; use the adapter's own, or 0.0.0.0";
         return Err(unserved(advice.to_owned()));
     }
-    let backlog = resources.config.backlog;
+    let backlog = resources.config.backlog.max(LEAST_UNREAD);
     let (id, events) = resources
         .router(provider)?
         .create_listening_id(backlog as usize + 1)?;
-    id.listen(address, backlog)?;
+    match id.listen(address, backlog) {
+        Err(error) if is_taken(resources, provider, address, &error) => {
+            let message = format!("cannot listen on {address}: the address is already in use");
+            return Err(Error::new(io::ErrorKind::AddrInUse, message));
+        }
+        listening => listening?,
+    }
     match id.device().filter(|_| !address.ip().is_unspecified()) {
         Some((device, port)) if !resources.allows(&device, port) => Err(unserved(format!(
             "it belongs to {device} port {port}, which the settings rule out"
         ))),
         _ => Ok((id, events)),
     }
+}
+
+/// If either holder of a port has a wildcard address, the kernel reports the clash as it does an
+/// address that no device serves. Only the latter fails with a free port too.
+fn is_taken(
+    resources: &Resources,
+    provider: &Provider,
+    mut address: SocketAddr,
+    error: &rdma_core::Error,
+) -> bool {
+    let is_ambiguous = error.kind() == io::ErrorKind::AddrNotAvailable && address.port() != 0;
+    address.set_port(0);
+    is_ambiguous && bind_one(resources, provider, address).is_ok()
 }

@@ -107,7 +107,10 @@ fn refused(rejection: Rejection, device: &str) -> Result<Option<Connection>> {
                 return Err(Error::rejected(text, Bytes::copy_from_slice(data)));
             }
             Some((reason, _)) => reason.to_string(),
-            None => format!("the listener on {device} refused; it may speak another protocol"),
+            None => format!(
+                "refused on {device} with no reason: nobody listens at that address, or the \
+                 listener speaks another protocol"
+            ),
         },
         other => format!("the request was refused on {device}: {other:?}"),
     };

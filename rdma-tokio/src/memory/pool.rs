@@ -4,10 +4,19 @@ use super::{Lease, Shelf, budget::Budget};
 use crate::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 use rdma_core::{Access, MemoryRegion, ProtectionDomain};
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
 use tokio::runtime::Handle;
 
 const LARGEST_BUFFER: usize = 1 << 31;
+/// Keeps a pool that really needs all of its budget from registering over and over.
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+
+type Shelves = Mutex<BTreeMap<usize, Arc<Shelf>>>;
 
 /// What the shelves of a pool have in common.
 pub(super) struct Registry {
@@ -16,6 +25,8 @@ pub(super) struct Registry {
     pub budget: Budget,
     /// Each block's addresses and local key, by its first address.
     blocks: RwLock<BTreeMap<usize, (Range<usize>, u32)>>,
+    shelves: Weak<Shelves>,
+    next_trim: Mutex<Instant>,
 }
 
 /// A registered region that is listed in its registry.
@@ -39,6 +50,24 @@ impl Registry {
             charge: 0,
         })
     }
+
+    /// Deregisters the blocks that nobody uses, on all shelves. It can block.
+    pub fn trim(&self) {
+        let list = |shelves: Arc<Shelves>| shelves.lock().values().cloned().collect();
+        let shelves: Vec<_> = self.shelves.upgrade().map_or_else(Vec::new, list);
+        shelves.iter().for_each(|shelf| shelf.trim());
+    }
+
+    /// For a shelf that finds the budget spent, perhaps on sizes that are no longer wanted.
+    #[cold]
+    pub fn trim_in_background(self: &Arc<Self>) {
+        let (mut next_trim, now) = (self.next_trim.lock(), Instant::now());
+        if now >= *next_trim {
+            *next_trim = now + TRIM_INTERVAL;
+            let registry = self.clone();
+            self.runtime.spawn_blocking(move || registry.trim());
+        }
+    }
 }
 
 impl Drop for Block {
@@ -53,7 +82,7 @@ impl Drop for Block {
 
 pub(crate) struct Pool {
     registry: Arc<Registry>,
-    shelves: Mutex<BTreeMap<usize, Arc<Shelf>>>,
+    shelves: Arc<Shelves>,
     source_key: Option<u32>,
 }
 
@@ -64,15 +93,18 @@ impl Pool {
             Budget::new(budget, attributes.pins_memory),
             attributes.source_key,
         );
+        let shelves = Arc::default();
         let registry = Arc::new(Registry {
             domain,
             runtime,
             budget,
             blocks: RwLock::default(),
+            shelves: Arc::downgrade(&shelves),
+            next_trim: Mutex::new(Instant::now()),
         });
         Self {
             registry,
-            shelves: Mutex::default(),
+            shelves,
             source_key,
         }
     }
@@ -114,8 +146,7 @@ impl Pool {
 
     /// Deregisters the blocks that nobody uses. It can block.
     pub fn trim(&self) {
-        let shelves: Vec<_> = self.shelves.lock().values().cloned().collect();
-        shelves.iter().for_each(|shelf| shelf.trim());
+        self.registry.trim();
     }
 
     pub fn registered_bytes(&self) -> usize {

@@ -58,11 +58,11 @@ impl Shelf {
             self.next_block(&stock)
         };
         let smallest = self.buffer_bytes.next_multiple_of(PAGE);
-        // Near RLIMIT_MEMLOCK, one buffer may fit where a whole block does not.
-        let block = self
-            .registry
-            .register(wished)
-            .or_else(|_| self.registry.register(smallest))?;
+        // Near RLIMIT_MEMLOCK, idle blocks make way, and one buffer may fit where a block does not.
+        let block = self.registry.register(wished).or_else(|_| {
+            self.registry.trim();
+            self.registry.register(smallest)
+        })?;
         let mut stock = self.stock.lock();
         self.add(&mut stock, block);
         Ok(self
@@ -80,16 +80,22 @@ impl Shelf {
     pub fn try_take(self: &Arc<Self>) -> Option<Lease> {
         let mut stock = self.stock.lock();
         let lease = self.lease(&mut stock);
+        if lease.is_some() || stock.growth_blocked {
+            return lease;
+        }
         let length = self.next_block(&stock);
-        if lease.is_none() && !stock.growth_blocked && self.registry.budget.try_charge(length) {
+        if self.registry.budget.try_charge(length) {
             stock.growth_blocked = true;
             drop(stock);
             let shelf = self.clone();
             self.registry
                 .runtime
                 .spawn_blocking(move || shelf.grow(length));
+        } else {
+            drop(stock);
+            self.registry.trim_in_background();
         }
-        lease
+        None
     }
 
     fn grow(&self, length: usize) {

@@ -12,6 +12,9 @@ use std::{
     sync::{Arc, Weak},
 };
 
+/// The longest window that mlx5 binds. It holds on every device, so that programs stay portable.
+const LARGEST_GRANT: usize = 1 << 31;
+
 /// Emptied by the grant's end or by the connection's, whichever is first.
 type WindowSlot = Mutex<Option<MemoryWindow>>;
 
@@ -127,9 +130,9 @@ impl Connection {
     /// ```
     ///
     /// # Errors
-    /// The memory comes back with the error: `InvalidInput` if it is empty or `rights` are,
-    /// `Unsupported` for atomics on a device without them, `OutOfMemory` if it cannot be pinned, or
-    /// the connection's failure.
+    /// The memory comes back with the error: `InvalidInput` if it is empty, if it is over 2 GiB or
+    /// if `rights` are empty, `Unsupported` for atomics on a device without them, `OutOfMemory` if
+    /// it cannot be pinned, or the connection's failure.
     ///
     /// # Cancel safety
     /// Dropping the future frees the memory.
@@ -138,7 +141,7 @@ impl Connection {
         memory: Vec<u8>,
         rights: Rights,
     ) -> Result<Grant, BufferError<Vec<u8>>> {
-        let remote = match self.remote_access(rights) {
+        let remote = match self.remote_access(memory.len(), rights) {
             Ok(remote) => remote,
             Err(error) => return Err(BufferError::new(error, memory)),
         };
@@ -179,7 +182,11 @@ impl Connection {
         }
     }
 
-    fn remote_access(&self, rights: Rights) -> Result<Access> {
+    fn remote_access(&self, length: usize, rights: Rights) -> Result<Access> {
+        if !(1..=LARGEST_GRANT).contains(&length) {
+            let message = format!("a grant holds 1 to {LARGEST_GRANT} bytes, not {length}");
+            return Err(Error::invalid(message));
+        }
         self.shared.update(|state| state.check())?;
         if rights.contains(Rights::ATOMIC) {
             self.check_atomics()?;

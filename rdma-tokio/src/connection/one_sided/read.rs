@@ -104,7 +104,8 @@ impl Connection {
     }
 
     /// Stores `new` in the 8-byte word at `offset` if it holds `expected`, and gives what it held.
-    /// The word is in the peer's byte order.
+    /// The word is in the peer's byte order. The operation is atomic among those that the peer's
+    /// device carries out, but not against [`Grant::copy_in`](crate::Grant::copy_in).
     ///
     /// # Errors
     /// As for [`read`](Self::read); also `InvalidInput` if the word is not aligned to 8 bytes, and
