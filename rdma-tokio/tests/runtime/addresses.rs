@@ -167,7 +167,7 @@ async fn a_named_device_or_port_is_used_or_the_call_fails() {
         let shm = endpoint(config().device("shm"));
         let foreign = shm.connect("192.0.2.99:1").await;
         assert_fails(foreign, unavailable, &["shm reaches only this host"]);
-        let unrouted = bounded(near.connect("192.0.2.99:1")).await;
+        let unrouted = bounded(endpoint(Config::default()).connect("192.0.2.99:1")).await;
         assert_fails(unrouted, unavailable, &["192.0.2.99"]);
         let far = endpoint(config().device(far));
         let refused = bounded(far.connect(("192.0.2.2", address.port()))).await;

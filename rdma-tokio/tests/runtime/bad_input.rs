@@ -84,6 +84,15 @@ async fn an_address_is_in_use_until_its_listener_is_dropped() {
     assert_fails(second.listen(address).await, ErrorKind::AddrInUse, &words);
     let both = second.listen(("::", address.port())).await;
     assert_fails(both, ErrorKind::AddrInUse, &words);
+    let own = rdma_core::Device::open(&device())
+        .unwrap()
+        .addresses(1)
+        .unwrap()[0];
+    let specific = second.listen((own.ip(), address.port())).await;
+    assert_fails(specific, ErrorKind::AddrInUse, &["in use"]);
+    // Taking the port on shm alone would leave the adapters' peers with the other listener.
+    let anywhere = endpoint(Config::default()).listen(address).await;
+    assert_fails(anywhere, ErrorKind::AddrInUse, &words);
     drop(listener);
     assert_eq!(ok(second.listen(address)).await.local_addr(), address);
 }

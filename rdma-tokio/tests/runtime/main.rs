@@ -5,13 +5,22 @@
 
 mod addresses;
 mod bad_input;
+mod buffers;
 mod cancellation;
 mod closing;
 #[path = "../common/mod.rs"]
 mod common;
+mod environment;
+mod flow;
 mod foreign;
+mod grants;
+mod link;
 mod listening;
 mod messages;
 mod negotiation;
+mod observing;
+mod one_sided;
+mod posting;
+mod queues;
 mod runtimes;
 mod support;

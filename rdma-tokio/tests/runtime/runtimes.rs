@@ -51,10 +51,13 @@ fn a_connection_works_from_a_thread_outside_its_runtime() {
 #[test]
 fn handles_that_outlive_their_runtime_say_so() {
     let home = runtime(Builder::new_current_thread());
+    // A peer on the same runtime could be torn down first, and would then be the cause.
+    let abroad = runtime(Builder::new_multi_thread());
+    let peer = abroad.block_on(async { endpoint(config()) });
     let (endpoint, listener, (client, _server)) = home.block_on(async {
         let endpoint = endpoint(config());
         let listener = ok(endpoint.listen("0.0.0.0:0")).await;
-        let pair = connect(&endpoint, &endpoint).await;
+        let pair = connect(&endpoint, &peer).await;
         (endpoint, listener, pair)
     });
     drop(home);

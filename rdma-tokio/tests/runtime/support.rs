@@ -129,3 +129,57 @@ pub fn ip(arguments: &str) {
     let status = Command::new("ip").args(arguments.split(' ')).status();
     assert!(status.unwrap().success(), "ip {arguments}");
 }
+
+/// Has every connection stream frames of 256 bytes until each has moved `mean` of them on average.
+pub async fn assert_fair_shares(pairs: Vec<(Connection, Connection)>, mean: usize) {
+    let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+    let (mut counts, mut tasks) = (vec![0; pairs.len()], tokio::task::JoinSet::new());
+    for (index, (sender, receiver)) in pairs.into_iter().enumerate() {
+        let (arrived, frame) = (arrived.clone(), pattern(256, index));
+        tasks.spawn(async move { while sender.feed(frame.clone()).await.is_ok() {} });
+        tasks.spawn(async move {
+            while let Ok(Some(_)) = receiver.recv().await {
+                arrived.send(index).unwrap();
+            }
+        });
+    }
+    for _ in 0..mean * counts.len() {
+        counts[bounded(arrivals.recv()).await.unwrap()] += 1;
+    }
+    tasks.shutdown().await;
+    assert!(counts.iter().all(|&count| count >= mean / 2), "{counts:?}");
+}
+
+/// Runs the calling test again in a process of its own, with these variables. There it runs `body`
+/// with debug logs and gives `None`; here it gives all that was printed.
+pub fn output_of(variables: &[(&str, &str)], body: impl AsyncFnOnce()) -> Option<String> {
+    const CHILD: &str = "RDMA_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        let logs = tracing_subscriber::fmt().with_ansi(false);
+        logs.with_max_level(tracing::Level::DEBUG).init();
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().build().unwrap().block_on(body());
+        return None;
+    }
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args([
+            "--nocapture",
+            "--exact",
+            std::thread::current().name().unwrap(),
+        ])
+        .envs(variables.iter().copied().chain([(CHILD, "1")]))
+        .output()
+        .unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(
+        output.status.success() && text.contains("1 passed"),
+        "{text}"
+    );
+    Some(text)
+}
+
+#[track_caller]
+pub fn assert_line(text: &str, words: &[&str]) {
+    let has_all = |line: &str| words.iter().all(|word| line.contains(word));
+    assert!(text.lines().any(has_all), "no line has {words:?}:\n{text}");
+}
