@@ -1,7 +1,9 @@
 //! What the example programs have in common, so that each of them shows only RDMA.
 
+pub mod inventory;
 pub mod pair;
 pub mod pingpong;
+pub mod service;
 
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};

@@ -1,6 +1,10 @@
 //! `--pair`: a program starts a copy of itself as its server.
 
 use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use std::{io::Read, net::SocketAddr, process::Stdio};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -64,6 +68,13 @@ impl Server {
     /// Its process id, while it runs.
     pub fn id(&self) -> Option<u32> {
         self.child.id()
+    }
+
+    /// Sends it Ctrl-C, and then waits like [`finish`](Self::finish).
+    pub async fn interrupt(self) -> Result<()> {
+        let id = self.id().context("the server has ended")?;
+        kill(Pid::from_raw(id.try_into()?), Signal::SIGINT)?;
+        self.finish().await
     }
 
     /// Waits for it to end, which it must do with success.

@@ -26,6 +26,7 @@ mod config;
 mod connection;
 mod endpoint;
 mod error;
+mod frameworks;
 mod manager;
 mod memory;
 mod protocol;

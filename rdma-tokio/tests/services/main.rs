@@ -5,4 +5,7 @@ mod common;
 
 mod byte_stream;
 mod crash;
+mod grpc;
+mod http;
 mod split;
+mod tls;

@@ -1,0 +1,169 @@
+//! Lists this host's RDMA devices, looks for the usual set-up faults, and says how to fix each.
+//!
+//! ```text
+//! cargo run --example doctor
+//! cargo run --example doctor -- --json
+//! ```
+
+use anyhow::Result;
+use clap::Parser;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use rdma_core::{CmChannel, Device, PortState, Provider};
+use rdma_examples::inventory::{DeviceReport, PortReport};
+use serde::Serialize;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+/// Connections work with less, but few of them, and with small windows.
+const AMPLE_MEMLOCK: u64 = 64 << 20;
+
+/// Lists the RDMA devices, and says how to fix the set-up faults that it finds.
+///
+/// The status is 0 even with faults, since the shm device needs no set-up.
+#[derive(Parser)]
+#[command(name = "doctor")]
+struct Flags {
+    /// Print one JSON object, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    devices: Vec<DeviceReport>,
+    /// `None` is unlimited.
+    memlock_bytes: Option<u64>,
+    problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+struct Problem {
+    /// For scripts to match on.
+    code: &'static str,
+    symptom: String,
+    fix: &'static str,
+}
+
+impl Report {
+    fn note(&mut self, code: &'static str, symptom: impl ToString, fix: &'static str) {
+        let symptom = symptom.to_string();
+        self.problems.push(Problem { code, symptom, fix });
+    }
+
+    fn check_verbs(&mut self) {
+        let error = match Provider::verbs() {
+            Ok(verbs) => return self.check_connection_manager(&verbs),
+            Err(error) => error.to_string(),
+        };
+        let kernel_devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
+        if error.contains("install libibverbs") {
+            let fix = "`apt install libibverbs1 librdmacm1 ibverbs-providers`, or \
+                       `dnf install libibverbs librdmacm`; shm works without them";
+            self.note("missing_libraries", error, fix);
+        } else if kernel_devices > 0 {
+            let fix = "`apt install ibverbs-providers` and `modprobe ib_uverbs`; a container also \
+                       needs `--device /dev/infiniband`";
+            self.note("hidden_adapters", error, fix);
+        } else {
+            let fix = "load the adapter's driver, or make a Soft-RoCE device with \
+                       `rdma link add rxe0 type rxe netdev eth0`; shm works without either";
+            self.note("no_adapter", error, fix);
+        }
+    }
+
+    fn check_connection_manager(&mut self, verbs: &Provider) {
+        if let Err(error) = CmChannel::new(verbs) {
+            let fix = "`modprobe rdma_ucm`, and let this user write /dev/infiniband/rdma_cm";
+            self.note("no_connection_manager", error, fix);
+        }
+    }
+
+    fn check_device(&mut self, name: &str) {
+        let device = match DeviceReport::query(name) {
+            Ok(device) => device,
+            Err(error) => {
+                let fix = "let this user write /dev/infiniband/uverbs*, and see `dmesg`";
+                return self.note("unusable_device", error, fix);
+            }
+        };
+        let is_active = |port: &&PortReport| port.state == PortState::Active;
+        if !device.ports.iter().any(|port| is_active(&port)) {
+            let fix = match device
+                .ports
+                .iter()
+                .all(|port| port.state == PortState::Down)
+            {
+                true => {
+                    "check the cable, and `ip link set INTERFACE up` for the interface that `rdma link` names"
+                }
+                false => "the link is up, so start a subnet manager such as `opensm` on the fabric",
+            };
+            self.note("no_active_port", format!("{name} has no active port"), fix);
+        }
+        for port in device.ports.iter().filter(is_active) {
+            if port.addresses.is_empty() {
+                let symptom = format!("port {} of {name} has no IP address", port.number);
+                let fix = "`ip address add ADDRESS/PREFIX dev INTERFACE`; InfiniBand gets its \
+                           interface from `modprobe ib_ipoib`";
+                self.note("no_address", symptom, fix);
+            }
+        }
+        self.devices.push(device);
+    }
+
+    fn check_memlock(&mut self) -> Result<()> {
+        let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+        self.memlock_bytes = (limit != RLIM_INFINITY).then_some(limit);
+        if limit < AMPLE_MEMLOCK {
+            let symptom = format!(
+                "RLIMIT_MEMLOCK is {} KiB, which limits connections and speed on adapters (not on shm)",
+                limit >> 10
+            );
+            let fix = "`ulimit -l unlimited`, allowed by `* - memlock unlimited` in \
+                       /etc/security/limits.conf; `LimitMEMLOCK=infinity` for systemd; \
+                       `--ulimit memlock=-1` for Docker";
+            self.note("low_memlock", symptom, fix);
+        }
+        Ok(())
+    }
+
+    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        for device in &self.devices {
+            writeln!(out, "{device}")?;
+        }
+        match self.memlock_bytes {
+            Some(bytes) => writeln!(out, "locked memory: at most {} KiB", bytes >> 10)?,
+            None => writeln!(out, "locked memory: unlimited")?,
+        }
+        for Problem { symptom, fix, .. } in &self.problems {
+            writeln!(out, "\nproblem: {symptom}\n    fix: {fix}")?;
+        }
+        if self.problems.is_empty() {
+            writeln!(out, "\nno problems found")?;
+        }
+        Ok(())
+    }
+}
+
+fn run(flags: &Flags) -> Result<()> {
+    let mut report = Report::default();
+    report.check_verbs();
+    for name in Device::names() {
+        report.check_device(&name);
+    }
+    report.check_memlock()?;
+    let mut out = io::stdout().lock();
+    match flags.json {
+        true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
+        false => report.print(&mut out)?,
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    rdma_examples::init_logging();
+    rdma_examples::exit_status(run(&flags))
+}

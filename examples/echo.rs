@@ -1,0 +1,36 @@
+//! An echo service and its client in one process: `cargo run --example echo`.
+
+// ANCHOR: all
+use rdma_tokio::{Config, Connection, Endpoint, Result};
+
+// ANCHOR: echo
+async fn echo(connection: Connection) -> Result<()> {
+    while let Some(message) = connection.recv().await? {
+        connection.send(message).await?;
+    }
+    connection.close().await
+}
+// ANCHOR_END: echo
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    // ANCHOR: server
+    let endpoint = Endpoint::new(Config::from_env()?)?;
+    let listener = endpoint.listen("0.0.0.0:0").await?;
+    let address = listener.local_addr();
+    tokio::spawn(async move {
+        while let Ok(connection) = listener.accept().await {
+            tokio::spawn(echo(connection));
+        }
+    });
+    // ANCHOR_END: server
+
+    // ANCHOR: client
+    let client = endpoint.connect(address).await?;
+    client.send("hello").await?;
+    assert_eq!(client.recv().await?, Some("hello".into()));
+    println!("echoed over {}", client.params().device());
+    client.close().await
+    // ANCHOR_END: client
+}
+// ANCHOR_END: all
