@@ -1,7 +1,7 @@
 //! One device as an endpoint uses it: its protection domain, pool and completion queues.
 
 use crate::{
-    Config, Error, Result,
+    Config, Error, RegisteredBuf, Result,
     memory::{GlobalSendQueue, Pool, Shelf},
     protocol::{Size, sizing},
     reactor::{Blocking, QueuePool, watch_device},
@@ -9,6 +9,7 @@ use crate::{
 use parking_lot::Mutex;
 use rdma_core::{Device, DeviceEvent, GidEntry, PortAttributes, PortState, ProtectionDomain};
 use std::{
+    collections::HashMap,
     io,
     sync::{
         Arc, Weak,
@@ -32,6 +33,7 @@ pub(crate) struct Adapter {
     /// only the one that the keepalive needs.
     responder_resources: Mutex<i64>,
     failed: Arc<AtomicBool>,
+    watches: Arc<Watches>,
     _watching: DropGuard,
 }
 
@@ -52,7 +54,9 @@ impl Adapter {
             runtime.clone(),
         ));
         let failed = Arc::new(AtomicBool::new(false));
+        let watches = Arc::<Watches>::default();
         let watcher = Watcher {
+            watches: watches.clone(),
             name: name.to_owned(),
             queues: Arc::downgrade(&queues),
             failed: failed.clone(),
@@ -68,6 +72,7 @@ impl Adapter {
             config,
             blocking,
             failed,
+            watches,
         })
     }
 
@@ -127,6 +132,45 @@ impl Adapter {
         Ok(Some(*entry))
     }
 
+    /// The segments of a send and of a receive, as the settings ask for them.
+    pub fn segments(&self) -> Result<(u32, u32)> {
+        let (config, device) = (&self.config, self.device());
+        let most = device.attributes().max_segments;
+        // Two send segments are the default and only save a copy, so a device with one will do.
+        let send_segments = if most == 1 && config.send_segments == 2 {
+            1
+        } else {
+            config.send_segments
+        };
+        for (name, value) in [
+            ("send_segments", send_segments),
+            ("recv_segments", config.recv_segments),
+        ] {
+            if value > most {
+                let device = device.name();
+                let message =
+                    format!("{name} is {value}; valid values on {device} are 1 to {most}");
+                return Err(Error::invalid(message));
+            }
+        }
+        Ok((send_segments, config.recv_segments))
+    }
+
+    pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
+        let shelf = self.pool.shelf_holding(capacity)?;
+        let lease = match shelf.take_free() {
+            Some(lease) => lease,
+            None => self.blocking.run(move || shelf.take()).await?,
+        };
+        Ok(RegisteredBuf::new(lease, capacity))
+    }
+
+    /// Passes the events of `subject` to `watch` until the result is dropped.
+    pub fn watch(&self, subject: Subject, watch: Arc<dyn Watch>) -> Watching {
+        self.watches.lock().insert(subject, watch);
+        Watching(self.watches.clone(), subject)
+    }
+
     /// Shelves follow this end's setting, so that peers cannot multiply them.
     pub fn shelf(&self, size: Size) -> Arc<Shelf> {
         self.pool
@@ -177,7 +221,41 @@ impl Drop for ReadShare {
     }
 }
 
+/// An object that device events name.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    QueuePair(u32),
+    SharedQueue(u64),
+}
+
+impl Subject {
+    fn of(event: DeviceEvent) -> Option<Self> {
+        use DeviceEvent::*;
+        match event {
+            QueuePairError(number) | LastReceiveReached(number) => Some(Self::QueuePair(number)),
+            SharedQueueLimitReached(id) | SharedQueueError(id) => Some(Self::SharedQueue(id)),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) trait Watch: Send + Sync {
+    fn device_event(&self, event: DeviceEvent);
+}
+
+type Watches = Mutex<HashMap<Subject, Arc<dyn Watch>>>;
+
+pub(crate) struct Watching(Arc<Watches>, Subject);
+
+impl Drop for Watching {
+    fn drop(&mut self) {
+        // The watch's destructor runs after unlocking.
+        let _watch = self.0.lock().remove(&self.1);
+    }
+}
+
 struct Watcher {
+    watches: Arc<Watches>,
     name: String,
     queues: Weak<QueuePool>,
     failed: Arc<AtomicBool>,
@@ -206,6 +284,10 @@ impl Watcher {
                 fail(None, io::ErrorKind::NetworkDown, "the device");
             }
             _ => {}
+        }
+        let watch = Subject::of(event).and_then(|named| self.watches.lock().get(&named).cloned());
+        if let Some(watch) = watch {
+            watch.device_event(event);
         }
         // It is no error that nobody listens.
         let _ = self.events.send((device.clone(), event));

@@ -30,6 +30,7 @@ mod frameworks;
 mod manager;
 mod memory;
 mod protocol;
+pub mod raw;
 mod reactor;
 mod stats;
 

@@ -272,27 +272,9 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
 }
 
 fn capacity(adapter: &Adapter, terms: &Terms) -> Result<Capacity> {
-    let (config, device) = (&adapter.config, adapter.device());
-    let most = device.attributes().max_segments;
-    // Two send segments are the default and only save a copy, so a device with one will do.
-    let send_segments = if most == 1 && config.send_segments == 2 {
-        1
-    } else {
-        config.send_segments
-    };
-    for (name, value) in [
-        ("send_segments", send_segments),
-        ("recv_segments", config.recv_segments),
-    ] {
-        if value > most {
-            let device = device.name();
-            let message = format!("{name} is {value}; valid values on {device} are 1 to {most}");
-            return Err(Error::invalid(message));
-        }
-    }
     let sends = sizing::send_slots(terms.send_depth, terms.read_depth.into());
     let mut capacity = Capacity::new(sends, sizing::receive_slots(terms.recv_depth));
-    (capacity.send_segments, capacity.recv_segments) = (send_segments, config.recv_segments);
-    capacity.inline = config.inline_limit;
+    (capacity.send_segments, capacity.recv_segments) = adapter.segments()?;
+    capacity.inline = adapter.config.inline_limit;
     Ok(capacity)
 }

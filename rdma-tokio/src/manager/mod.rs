@@ -8,7 +8,7 @@ mod requests;
 
 pub(crate) use connect::connect;
 pub use listener::Listener;
-pub(crate) use path::Path;
+pub(crate) use path::{Path, unexpected};
 pub use requests::{Request, Requests};
 
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ const MAX_CONNECT_DATA: usize = 32;
 const MAX_ACCEPT_DATA: usize = 160;
 const MAX_REJECT_DATA: usize = 128;
 
-fn check_user_data(data: &[u8], limit: usize) -> Result<()> {
+pub(crate) fn check_user_data(data: &[u8], limit: usize) -> Result<()> {
     let too_long = || {
         Error::invalid(format!(
             "{} bytes of user data exceed the limit of {limit}",

@@ -128,7 +128,7 @@ impl Path {
 }
 
 impl Resources {
-    pub(super) fn allows(&self, device: &str, port: u8) -> bool {
+    pub(crate) fn allows(&self, device: &str, port: u8) -> bool {
         self.config
             .device
             .as_ref()

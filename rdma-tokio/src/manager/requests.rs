@@ -53,7 +53,7 @@ pub struct Requests {
     address: SocketAddr,
     /// Why the latest of `events` ended.
     failure: Option<Error>,
-    pub(super) resources: Arc<Resources>,
+    pub(crate) resources: Arc<Resources>,
 }
 
 impl Requests {
@@ -126,7 +126,10 @@ impl Requests {
         }
     }
 
-    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, CmEvents, Offer)>> {
+    pub(crate) fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(CmId, CmEvents, Offer)>> {
         let mut index = 0;
         while let Some(events) = self.events.get_mut(index) {
             self.failure = Some(match events.poll_next(cx) {

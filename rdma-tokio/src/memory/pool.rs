@@ -133,6 +133,11 @@ impl Pool {
         self.shelf_holding(length).ok()?.try_take()
     }
 
+    /// Whether `lease` is registered in this pool's protection domain.
+    pub fn has_lent(&self, lease: &Lease) -> bool {
+        Arc::ptr_eq(&self.registry, lease.registry())
+    }
+
     /// The key under which the device can read `bytes` where they lie, for as long as they live.
     #[inline]
     pub fn key_of(&self, bytes: &[u8]) -> Option<u32> {

@@ -5,7 +5,8 @@ use std::{
     ops::{Deref, DerefMut, Range},
 };
 
-/// A buffer that the device can read where it lies, from [`Connection::buffer`].
+/// A buffer that the device can read where it lies, from [`Connection::buffer`] or
+/// [`raw::Port::buffer`](crate::raw::Port::buffer).
 ///
 /// Fill it through [`BufMut`] and [`freeze`](Self::freeze) it. Every connection of the same
 /// endpoint and device then sends or writes those `Bytes`, and slices of them, without a copy.
@@ -25,6 +26,15 @@ impl RegisteredBuf {
             lease,
             length: 0,
         }
+    }
+
+    pub(crate) fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    /// Takes the first `length` bytes, or all if there are fewer, as its contents.
+    pub(crate) fn set_length(&mut self, length: usize) {
+        self.length = length.min(self.capacity);
     }
 
     /// The most bytes that it holds.

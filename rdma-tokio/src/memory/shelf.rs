@@ -182,6 +182,10 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    pub(super) fn registry(&self) -> &Arc<Registry> {
+        &self.shelf.registry
+    }
+
     /// Up to `length` bytes from `offset`, for a work request.
     #[inline]
     pub fn segment(&self, offset: usize, length: usize) -> Segment {

@@ -16,6 +16,20 @@ struct Tenancy {
     entries: u32,
     reserved: u32,
     owners: u32,
+    /// Only owners that are reserved beside one of its own may join.
+    is_apart: bool,
+}
+
+impl Tenancy {
+    fn has_room(&self, entries: u32, owner_limit: u32) -> bool {
+        self.owners < owner_limit && entries <= self.entries - self.reserved
+    }
+
+    fn admit(&mut self, entries: u32) -> Arc<SharedQueue> {
+        self.owners += 1;
+        self.reserved += entries;
+        self.queue.clone()
+    }
 }
 
 #[derive(Default)]
@@ -56,17 +70,27 @@ impl QueuePool {
         let _admitting = self.admitting.lock();
         let queue = match self.share(entries) {
             Some(queue) => queue,
-            None => self.open(entries)?,
+            None => self.open(entries, false)?,
         };
+        Ok(self.claim(queue, entries))
+    }
+
+    /// Reserves on a new queue, whose usual room is kept for [`Reservation::reserve_beside`]. It
+    /// can block.
+    pub fn reserve_apart(self: &Arc<Self>, entries: u32) -> Result<Reservation> {
+        Ok(self.claim(self.open(entries, true)?, entries))
+    }
+
+    fn claim(self: &Arc<Self>, queue: Arc<SharedQueue>, entries: u32) -> Reservation {
         let slot = queue
             .claim()
             .expect("owners are counted against the number of slots");
-        Ok(Reservation {
+        Reservation {
             pool: self.clone(),
             queue,
             slot,
             entries,
-        })
+        }
     }
 
     fn share(&self, entries: u32) -> Option<Arc<SharedQueue>> {
@@ -77,8 +101,8 @@ impl QueuePool {
         let mut ledger = self.ledger.lock();
         let idle_workers = ledger.open.len() < self.runtime.metrics().num_workers();
         let has_room = |tenancy: &&mut Tenancy| {
-            tenancy.owners < owner_limit
-                && entries <= tenancy.entries - tenancy.reserved
+            !tenancy.is_apart
+                && tenancy.has_room(entries, owner_limit)
                 && tenancy.queue.failure().is_none()
         };
         let emptiest = ledger
@@ -89,14 +113,14 @@ impl QueuePool {
         if idle_workers && emptiest.owners >= OWNERS_BEFORE_SPREADING {
             return None;
         }
-        emptiest.owners += 1;
-        emptiest.reserved += entries;
-        Some(emptiest.queue.clone())
+        Some(emptiest.admit(entries))
     }
 
-    fn open(&self, reserved: u32) -> Result<Arc<SharedQueue>> {
+    fn open(&self, reserved: u32, is_apart: bool) -> Result<Arc<SharedQueue>> {
         let attributes = self.device.attributes();
-        let entries = self.entries_per_queue().max(reserved);
+        let extra = if is_apart { reserved } else { 0 };
+        let usual = self.entries_per_queue().saturating_add(extra);
+        let entries = usual.min(attributes.max_cq_entries).max(reserved);
         if entries > attributes.max_cq_entries {
             return Err(Error::invalid(format!(
                 "the queue depths need {reserved} completion queue entries, and {} has at most {}",
@@ -124,6 +148,7 @@ impl QueuePool {
             entries,
             reserved,
             owners: 1,
+            is_apart,
         });
         Ok(queue)
     }
@@ -142,7 +167,7 @@ impl QueuePool {
         let tenancy = &mut ledger.open[index];
         tenancy.owners -= 1;
         tenancy.reserved -= entries;
-        if tenancy.owners == 0 && spare {
+        if tenancy.owners == 0 && (spare || tenancy.is_apart) {
             ledger.open.swap_remove(index);
             ledger.closed.wakeups += queue.wakeups();
             ledger.closed.completions += queue.completions();
@@ -215,6 +240,16 @@ impl Reservation {
 
     pub fn slot(&self) -> Slot {
         self.slot
+    }
+
+    /// Reserves more on the same queue, if it has room.
+    pub fn reserve_beside(&self, entries: u32) -> Option<Self> {
+        let mut ledger = self.pool.ledger.lock();
+        let own = (ledger.open.iter_mut()).find(|open| Arc::ptr_eq(&open.queue, &self.queue));
+        let roomy = own.filter(|own| own.has_room(entries, SharedQueue::MAX_OWNERS))?;
+        let queue = roomy.admit(entries);
+        drop(ledger);
+        Some(self.pool.claim(queue, entries))
     }
 
     /// Routes the slot's completions to `owner`, which is kept alive until this is dropped.

@@ -23,13 +23,7 @@ impl Connection {
     /// # Errors
     /// `OutOfMemory` if the memory cannot be allocated or pinned.
     pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
-        let adapter = &self.shared.identity.adapter;
-        let shelf = adapter.pool.shelf_holding(capacity)?;
-        let lease = match shelf.take_free() {
-            Some(lease) => lease,
-            None => adapter.blocking.run(move || shelf.take()).await?,
-        };
-        Ok(RegisteredBuf::new(lease, capacity))
+        self.shared.identity.adapter.buffer(capacity).await
     }
 
     /// Posts a request once there is room, and gives the number to [`finish`](Self::finish) with.

@@ -1,0 +1,100 @@
+//! The receives of one queue, from their post until the program takes them.
+
+use super::{Address, Buffers, GRH_LENGTH, Port, Returning, buffers::set_filled};
+use crate::{BufferError, Error, error::completion_error};
+use rdma_core::{Completion, Status};
+use std::collections::VecDeque;
+
+/// Set in the tags of receives, since a failed completion does not say what it completes.
+pub(super) const RECEIVE_TAG: u32 = 1 << 31;
+
+/// A finished receive.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Received {
+    /// The receive's buffers, each filled before the next. A datagram's payload starts
+    /// [`GRH_LENGTH`] bytes in, so a first buffer of that capacity keeps the two apart.
+    pub buffers: Buffers,
+    /// The sender's immediate data.
+    pub immediate: Option<u32>,
+    /// If a WRITE with immediate data used up the receive, its length. The buffers are then empty.
+    pub written: Option<usize>,
+    /// The number of the local queue pair, as in its [`Address`].
+    pub queue_pair: u32,
+    /// The sender of a datagram.
+    pub sender: Option<Address>,
+}
+
+#[derive(Default)]
+pub(super) struct Receives {
+    /// Oldest first, which is nearly always the order of their completions.
+    posted: VecDeque<(u32, Buffers)>,
+    finished: VecDeque<Returning<Received>>,
+    next_tag: u32,
+}
+
+impl Receives {
+    pub fn posted(&self) -> usize {
+        self.posted.len()
+    }
+
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    pub fn take(&mut self) -> Option<Returning<Received>> {
+        self.finished.pop_front()
+    }
+
+    /// A tag that no posted receive has. On a shared queue the oldest may never complete.
+    pub fn unused_tag(&mut self) -> u32 {
+        loop {
+            self.next_tag = self.next_tag.wrapping_add(1);
+            let tag = self.next_tag | RECEIVE_TAG;
+            if self.posted.front().is_none_or(|oldest| oldest.0 != tag) {
+                return tag;
+            }
+        }
+    }
+
+    pub fn add(&mut self, tag: u32, mut buffers: Buffers) {
+        set_filled(&mut buffers, 0);
+        self.posted.push_back((tag, buffers));
+    }
+
+    pub fn position(&self, tag: u32) -> Option<usize> {
+        self.posted.iter().position(|posted| posted.0 == tag)
+    }
+
+    /// Hands the receive at `position` to the program, whatever its outcome.
+    pub fn finish(&mut self, position: usize, completion: &Completion, datagrams: Option<&Port>) {
+        let Some((_, mut buffers)) = self.posted.remove(position) else {
+            return;
+        };
+        if completion.status != Status::Success {
+            let context = format!("a receive of queue pair {} failed", completion.queue_pair);
+            let error = completion_error(completion.status).context(context);
+            return (self.finished).push_back(Err(BufferError::new(error, buffers)));
+        }
+        let length = completion.length as usize;
+        set_filled(&mut buffers, if completion.written { 0 } else { length });
+        let sender = datagrams.map(|port| {
+            let mut bytes = buffers.iter().flat_map(|buffer| buffer.iter());
+            let header = [(); GRH_LENGTH].map(|()| bytes.next().copied().unwrap_or(0));
+            Address::of_sender(completion, &header, port.is_ipv4())
+        });
+        self.finished.push_back(Ok(Received {
+            buffers,
+            immediate: completion.immediate,
+            written: completion.written.then_some(length),
+            queue_pair: completion.queue_pair,
+            sender,
+        }));
+    }
+
+    /// Fails what is still posted. `keep` gives what the program gets of its buffers.
+    pub fn release(&mut self, error: &Error, keep: fn(Buffers) -> Buffers) {
+        let fail = |(_, buffers)| Err(BufferError::new(error.clone(), keep(buffers)));
+        self.finished.extend(self.posted.drain(..).map(fail));
+    }
+}
