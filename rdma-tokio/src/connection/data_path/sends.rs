@@ -114,7 +114,7 @@ impl Sends {
         while pace == Pace::Everything || session.fills_a_frame() {
             let staged = self.stage_data(session, &mut chain, stats);
             self.note_stall(staged.err(), stats);
-            if staged != Ok(true) {
+            if staged != Ok(true) || !session.has_unsent() {
                 break;
             }
             if chain.is_full() {
@@ -186,7 +186,7 @@ impl Sends {
     }
 
     /// Says whether there was a frame to stage.
-    #[inline]
+    #[inline(always)]
     fn stage_data(
         &mut self,
         session: &mut Session,
