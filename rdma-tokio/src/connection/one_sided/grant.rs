@@ -170,15 +170,21 @@ impl Connection {
             token,
             blocking,
         };
-        match self.bind(&grant.exposed, remote).await {
+        let hold = Arc::new(Mutex::new(Some(grant.exposed.clone())));
+        let bound = self
+            .bind(&grant.exposed, remote, Held::Memory(hold.clone()))
+            .await;
+        if bound.is_err() {
+            self.shared.when(Awaited::Released, |_| ()).await;
+        }
+        // The device is done, but the teardown may not have dropped what the request held yet.
+        hold.lock().take();
+        match bound {
             Ok(()) => Ok(grant),
-            Err(error) => {
-                self.shared.when(Awaited::Released, |_| ()).await;
-                Err(BufferError::new(
-                    error,
-                    grant.revoke().await.unwrap_or_default(),
-                ))
-            }
+            Err(error) => Err(BufferError::new(
+                error,
+                grant.revoke().await.unwrap_or_default(),
+            )),
         }
     }
 
@@ -199,7 +205,7 @@ impl Connection {
         some.ok_or_else(|| Error::invalid("a grant needs at least one of READ, WRITE and ATOMIC"))
     }
 
-    async fn bind(&self, exposed: &Arc<DropInBackground<Exposed>>, access: Access) -> Result<()> {
+    async fn bind(&self, exposed: &Exposed, access: Access, held: Held) -> Result<()> {
         let Some(Closing(slot)) = &exposed.window else {
             return Ok(());
         };
@@ -215,9 +221,9 @@ impl Connection {
                 region,
                 access,
             };
-            // SAFETY: the held clone keeps the region alive, and the window until the queue pair
+            // SAFETY: `held` keeps the region alive, and the window until the queue pair
             // has stopped. The request has no segments.
-            unsafe { state.post_one_sided(bind, &[], Held::Memory(exposed.clone())) }
+            unsafe { state.post_one_sided(bind, &[], held) }
         };
         let sequence = self.shared.when(Awaited::OneSidedRoom, post).await?;
         self.finish(sequence).await
