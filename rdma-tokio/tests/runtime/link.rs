@@ -5,14 +5,18 @@ use crate::{foreign::Foreign, support::*};
 #[tokio::test]
 async fn the_service_level_and_the_traffic_class_reach_the_queue_pair() {
     let infiniband = Profile::new().infiniband(7, 0).install();
-    // On iWARP the path is TCP's, and a queue pair has none to report.
-    for (config, reported) in [(on(&infiniband), true), (config(), !is_iwarp())] {
+    // Soft-RoCE keeps no service level, and on iWARP the path is TCP's.
+    let kept = match (in_vm(), is_iwarp()) {
+        (_, true) => (0, 0),
+        (true, _) => (0, 104),
+        _ => (3, 104),
+    };
+    for (config, kept) in [(on(&infiniband), (3, 104)), (config(), kept)] {
         let classed = config.clone().service_level(3).traffic_class(104);
-        for (config, expected) in [(config, (0, 0)), (classed, (3, 104))] {
+        for (config, expected) in [(config, (0, 0)), (classed, kept)] {
             let pair = pair_of(config).await;
             for params in [pair.0.params(), pair.1.params()] {
-                let classes = (params.service_level(), params.traffic_class());
-                assert_eq!(classes, if reported { expected } else { (0, 0) });
+                assert_eq!((params.service_level(), params.traffic_class()), expected);
             }
             transfer_both_ways(&pair, &[5000]).await;
         }

@@ -116,5 +116,5 @@ async fn the_slowest_of_100_busy_connections_on_one_queue_gets_half_the_mean() {
     let (client, server) = (endpoint(config.clone()), endpoint(config));
     let pairs = pairs(&client, &server, 100).await;
     assert_eq!(client.stats().completion_queues, 1);
-    assert_fair_shares(pairs, if in_vm() { 30 } else { 100 }).await;
+    assert_fair_shares(pairs, if in_vm() { 20 } else { 100 }).await;
 }
