@@ -91,7 +91,7 @@ impl Default for Config {
             global_send_queue: false,
             global_send_buffers: 32,
             credit_threshold: None,
-            signal_interval: 8,
+            signal_interval: 16,
             inline_limit: 128,
             send_segments: 2,
             recv_segments: 1,
@@ -165,7 +165,7 @@ impl Config {
         /// How many freed receives make a credit update worth a frame of its own. By default just
         /// over half of the window.
         credit_threshold: u32;
-        /// In a chain of sends, the last and every this many ask for a completion. Default 8.
+        /// At least one send in this many asks for a completion. Default 16.
         signal_interval: u32;
         /// The longest frame that is copied into its work request, up to 1024 bytes. Default 128.
         inline_limit: u32;

@@ -96,3 +96,22 @@ async fn a_fatal_event_is_reported_and_fails_the_connections() {
     );
     transfer_both_ways(&connect(&endpoint, &endpoint).await, &[1]).await;
 }
+
+/// Only RoCE has a GID for each address, so elsewhere a test device raises the event.
+#[tokio::test]
+async fn a_new_address_is_a_gid_change() {
+    let (is_roce, stand_in) = (in_vm() && !is_iwarp(), Profile::new().install());
+    let name = if is_roce {
+        device()
+    } else {
+        stand_in.name().into()
+    };
+    let endpoint = endpoint(config().device(&name));
+    let mut events = ok(endpoint.device_events()).await;
+    match is_roce {
+        true => ip("addr add 192.0.2.4/32 dev net0"),
+        false => stand_in.inject_event(DeviceEvent::GidChanged(1)),
+    }
+    let changed = (name, DeviceEvent::GidChanged(1));
+    assert_eq!(bounded(events.next()).await, Some(changed));
+}
