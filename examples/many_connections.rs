@@ -1,0 +1,58 @@
+//! Opens a thousand connections through one endpoint, and shows what they share:
+//! `cargo run --release --example many_connections`.
+
+use futures::future::try_join_all;
+use rdma_tokio::{Config, Connection, Endpoint, Listener, Result};
+
+async fn serve(listener: Listener) -> Result<()> {
+    loop {
+        let connection = listener.accept().await?;
+        tokio::spawn(async move {
+            while let Some(message) = connection.recv().await? {
+                connection.feed(message).await?;
+            }
+            connection.close().await
+        });
+    }
+}
+
+async fn greet(connection: &Connection) -> Result<()> {
+    connection.feed("hello").await?;
+    assert_eq!(connection.recv().await?, Some("hello".into()));
+    Ok(())
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    rdma_examples::init_logging();
+    let count = std::env::args().nth(1).map(|count| rdma_examples::positive(&count));
+    let count: usize = count.unwrap_or(Ok(1000)).unwrap_or_else(|valid| {
+        eprintln!("error: the argument is the number of connections; {valid}");
+        std::process::exit(2)
+    });
+
+    // ANCHOR: connect
+    let config = Config::from_env()?;
+    let listener = Endpoint::new(config.clone())?.listen("0.0.0.0:0").await?;
+    let address = listener.local_addr();
+    tokio::spawn(serve(listener));
+
+    let endpoint = Endpoint::new(config)?;
+    let connections = try_join_all((0..count).map(|_| endpoint.connect(address))).await?;
+    try_join_all(connections.iter().map(greet)).await?;
+    // ANCHOR_END: connect
+
+    // ANCHOR: stats
+    let stats = endpoint.stats();
+    println!(
+        "{} connections on {} completion queues, with {} of {} entries reserved and {} KiB of buffers",
+        stats.connections,
+        stats.completion_queues,
+        stats.cq_entries_reserved,
+        stats.cq_entries_requested,
+        stats.pinned_bytes >> 10
+    );
+    // ANCHOR_END: stats
+    try_join_all(connections.iter().map(Connection::close)).await?;
+    Ok(())
+}
