@@ -25,7 +25,9 @@ async fn greet(connection: &Connection) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     rdma_examples::init_logging();
-    let count = std::env::args().nth(1).map(|count| rdma_examples::positive(&count));
+    let count = std::env::args()
+        .nth(1)
+        .map(|count| rdma_examples::positive(&count));
     let count: usize = count.unwrap_or(Ok(1000)).unwrap_or_else(|valid| {
         eprintln!("error: the argument is the number of connections; {valid}");
         std::process::exit(2)
