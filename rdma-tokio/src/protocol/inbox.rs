@@ -3,6 +3,7 @@
 use super::{
     Fault, Kind,
     outbox::{LENGTH_PREFIX, PACKED_PREFIX},
+    recycler,
 };
 use bytes::{Buf, Bytes};
 use std::collections::VecDeque;
@@ -89,7 +90,7 @@ impl Inbox {
                 self.check_length(length)?;
                 return self.extend(
                     Partial {
-                        bytes: Vec::new(),
+                        bytes: recycler::take(length),
                         length,
                     },
                     start,
@@ -147,7 +148,7 @@ impl Inbox {
         }
         bytes.extend_from_slice(more);
         match needed == *length {
-            true => self.store(Entry::Message(partial.bytes.into())),
+            true => self.store(Entry::Message(recycler::freeze(partial.bytes))),
             false => self.partial = Some(partial),
         }
         Ok(())

@@ -8,6 +8,7 @@ pub(crate) mod handshake;
 mod header;
 mod inbox;
 mod outbox;
+mod recycler;
 mod send_queue;
 mod session;
 #[cfg(test)]

@@ -1,0 +1,51 @@
+//! Keeps a few buffers of reassembled messages for the next ones. The allocator tends to give blocks
+//! of this size back to the kernel, and then every page of every message costs a fault.
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use std::ops::RangeInclusive;
+
+const SIZES: RangeInclusive<usize> = 128 << 10..=4 << 20;
+const KEPT: usize = 4;
+
+/// For the whole process, so that idle connections hold none.
+static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+/// An empty buffer. It has room for `length` bytes only if that costs no new memory.
+pub(super) fn take(length: usize) -> Vec<u8> {
+    if !SIZES.contains(&length) {
+        return Vec::new();
+    }
+    let mut spare = SPARE.lock();
+    let fits = spare
+        .iter()
+        .rposition(|buffer| (length..=2 * length).contains(&buffer.capacity()));
+    fits.map(|index| spare.remove(index)).unwrap_or_default()
+}
+
+/// The message, whose buffer comes back here when it is dropped.
+pub(super) fn freeze(message: Vec<u8>) -> Bytes {
+    match SIZES.contains(&message.capacity()) {
+        true => Bytes::from_owner(Recycled(message)),
+        false => message.into(),
+    }
+}
+
+struct Recycled(Vec<u8>);
+
+impl AsRef<[u8]> for Recycled {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Recycled {
+    fn drop(&mut self) {
+        self.0.clear();
+        let mut spare = SPARE.lock();
+        spare.push(std::mem::take(&mut self.0));
+        let oldest = (spare.len() > KEPT).then(|| spare.remove(0));
+        drop(spare);
+        drop(oldest);
+    }
+}
