@@ -4,16 +4,15 @@ use super::{
     SharedQueue,
     source::{self, Source},
     spin::SpinPolicy,
+    surroundings::{AsyncFd, CompletionChannel, Handle, yield_now},
 };
 use crate::{Config, Error, Result, WaitMode};
-use rdma_core::CompletionChannel;
 use std::{
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll, ready},
     time::Instant,
 };
-use tokio::{io::unix::AsyncFd, runtime::Handle, task::yield_now};
 
 /// Empty polls between two yields: a few microseconds, which is all that other tasks wait.
 const POLLS_PER_TURN: usize = 64;

@@ -4,11 +4,14 @@ mod blocking;
 mod cm;
 mod device_events;
 mod driver;
+#[cfg(all(test, rdma_loom))]
+mod loom_models;
 mod queue;
 mod queue_pool;
 mod slots;
 mod source;
 mod spin;
+mod surroundings;
 mod wait_list;
 
 pub(crate) use blocking::{Blocking, DropInBackground};

@@ -5,21 +5,20 @@
 use super::{
     Wakeups,
     slots::{Slot, Slots},
+    surroundings::{AtomicBool, AtomicWaker, CompletionQueue, Mutex, OnceLock},
 };
 use crate::Error;
-use futures::task::AtomicWaker;
-use parking_lot::Mutex;
-use rdma_core::{Completion, CompletionQueue};
+use rdma_core::Completion;
 use std::{
     sync::{
-        Arc, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
     },
     task::{Wake, Waker},
 };
 
 /// Completions taken under one hold of the lock.
-const BATCH: usize = 32;
+pub(super) const BATCH: usize = 32;
 
 /// The owner of a slot. Every method runs under the queue's lock, so none may poll the queue.
 pub(crate) trait Handler: Send + Sync {
