@@ -7,7 +7,7 @@
 //! grpc -d mlx5_0 HOST                                   its client
 //! ```
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use clap::Parser;
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use generated::{
@@ -121,8 +121,9 @@ async fn check_streaming(client: &mut CalculatorClient<Channel>) -> Result<()> {
 }
 
 async fn call(flags: &Flags, server: &str) -> Result<()> {
-    let connected = connect(flags, server).await;
-    let mut client = connected.with_context(|| format!("no channel to {server}"))?;
+    // tonic's chain of errors repeats the cause.
+    let describe = |error: Error| anyhow!("no channel to {server}: {}", error.root_cause());
+    let mut client = connect(flags, server).await.map_err(describe)?;
     check_streaming(&mut client).await?;
     let (calls, started) = (flags.iters, Instant::now());
     for value in 0..calls {
