@@ -136,6 +136,7 @@ async fn the_global_send_queue_serves_its_waiters_fairly() {
             .global_send_queue(true)
             .global_send_buffers(2),
     );
-    assert_fair_shares(pairs(&client, &endpoint(config), 12).await, 30).await;
+    let pairs = pairs(&client, &endpoint(config), 12).await;
+    assert_fair_shares(pairs, if in_vm() { 30 } else { 300 }).await;
     assert!(client.stats().pool_stalls >= 10);
 }

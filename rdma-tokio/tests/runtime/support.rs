@@ -143,6 +143,14 @@ pub async fn assert_fair_shares(pairs: Vec<(Connection, Connection)>, mean: usiz
             }
         });
     }
+    // Waking an idle connection takes another thread on shm, so counting starts once all are busy.
+    let start = async {
+        while counts.iter().any(|&count| count < 4) {
+            counts[arrivals.recv().await.unwrap()] += 1;
+        }
+    };
+    bounded(start).await;
+    counts.fill(0);
     for _ in 0..mean * counts.len() {
         counts[bounded(arrivals.recv()).await.unwrap()] += 1;
     }
