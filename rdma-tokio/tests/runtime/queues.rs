@@ -63,8 +63,10 @@ async fn fail_all_at_once(config: Config, count: usize) -> Stats {
     let vanishing = endpoint(config.close_timeout(Duration::ZERO));
     let mut pairs = pairs(&survivor, &vanishing, count + 1).await;
     let (bystander, stats) = (pairs.pop().unwrap(), survivor.stats());
+    // Far more frames than can pass before the peers are gone.
+    let endless = Bytes::from(vec![0; 64 << 20]);
     for end in pairs.iter().flat_map(|(one, other)| [one, other]) {
-        ok(end.feed(vec![0; 1 << 20])).await;
+        ok(end.feed(endless.clone())).await;
     }
     let has_sent = |(end, _): &(Connection, _)| end.stats().work_requests > 30;
     eventually("traffic", || pairs.iter().all(has_sent)).await;
