@@ -1,9 +1,11 @@
 //! What the example programs have in common, so that each of them shows only RDMA.
 
+pub mod address_exchange;
 pub mod inventory;
 pub mod pair;
 pub mod pingpong;
 pub mod service;
+pub mod verbs_pingpong;
 
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
