@@ -3,13 +3,16 @@
 
 use super::{Handler, SharedQueue, Slot, driver};
 use crate::{Config, Error, Result, Stats, protocol::sizing};
+use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use rdma_core::{CompletionChannel, CompletionQueue, Device};
-use std::sync::Arc;
+use std::{io::ErrorKind, sync::Arc};
 use tokio::runtime::Handle;
 
 /// With this many owners on every queue, a worker that has no queue yet gets one.
 const OWNERS_BEFORE_SPREADING: u32 = 4;
+/// What an adapter such as mlx5 pins for each entry, with the entries rounded up to a power of two.
+const PINNED_PER_ENTRY: u64 = 64;
 
 struct Tenancy {
     queue: Arc<SharedQueue>,
@@ -68,9 +71,10 @@ impl QueuePool {
     /// Reserves room for `entries` outstanding work requests. It can block.
     pub fn reserve(self: &Arc<Self>, entries: u32) -> Result<Reservation> {
         let _admitting = self.admitting.lock();
-        let queue = match self.share(entries) {
+        let queue = match self.share(entries, self.may_spread()) {
             Some(queue) => queue,
-            None => self.open(entries, false)?,
+            None => (self.open(entries, false))
+                .or_else(|error| self.share(entries, false).ok_or(error))?,
         };
         Ok(self.claim(queue, entries))
     }
@@ -93,13 +97,22 @@ impl QueuePool {
         }
     }
 
-    fn share(&self, entries: u32) -> Option<Arc<SharedQueue>> {
+    /// Whether a worker has no queue yet, and another would leave most of `RLIMIT_MEMLOCK` alone.
+    fn may_spread(&self) -> bool {
+        let queues = self.ledger.lock().open.len() + 1;
+        let each = u64::from(self.entries_per_queue()).next_power_of_two() * PINNED_PER_ENTRY;
+        let fits = |(soft, _)| queues as u64 * each <= soft / 4;
+        queues <= self.runtime.metrics().num_workers()
+            && (!self.device.attributes().pins_memory
+                || getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(fits))
+    }
+
+    fn share(&self, entries: u32, may_spread: bool) -> Option<Arc<SharedQueue>> {
         let owner_limit = match self.config.cq_entries {
             Some(_) => SharedQueue::MAX_OWNERS,
             None => self.config.connections_per_cq.min(SharedQueue::MAX_OWNERS),
         };
         let mut ledger = self.ledger.lock();
-        let idle_workers = ledger.open.len() < self.runtime.metrics().num_workers();
         let has_room = |tenancy: &&mut Tenancy| {
             !tenancy.is_apart
                 && tenancy.has_room(entries, owner_limit)
@@ -110,7 +123,7 @@ impl QueuePool {
             .iter_mut()
             .filter(has_room)
             .min_by_key(|open| open.owners)?;
-        if idle_workers && emptiest.owners >= OWNERS_BEFORE_SPREADING {
+        if may_spread && emptiest.owners >= OWNERS_BEFORE_SPREADING {
             return None;
         }
         Some(emptiest.admit(entries))
@@ -120,7 +133,7 @@ impl QueuePool {
         let attributes = self.device.attributes();
         let extra = if is_apart { reserved } else { 0 };
         let usual = self.entries_per_queue().saturating_add(extra);
-        let entries = usual.min(attributes.max_cq_entries).max(reserved);
+        let mut entries = usual.min(attributes.max_cq_entries).max(reserved);
         if entries > attributes.max_cq_entries {
             return Err(Error::invalid(format!(
                 "the queue depths need {reserved} completion queue entries, and {} has at most {}",
@@ -130,7 +143,14 @@ impl QueuePool {
         }
         let vector = self.ledger.lock().opened % attributes.completion_vectors.max(1);
         let channel = CompletionChannel::new(&self.device)?;
-        let queue = CompletionQueue::new(&channel, entries, vector)?;
+        let queue = loop {
+            match CompletionQueue::new(&channel, entries, vector) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && entries > reserved => {
+                    entries = (entries / 2).max(reserved);
+                }
+                created => break created?,
+            }
+        };
         let (device, granted) = (self.device.name(), queue.capacity());
         tracing::debug!(
             device,
@@ -218,10 +238,7 @@ impl Drop for QueuePool {
 }
 
 fn closed() -> Error {
-    Error::new(
-        std::io::ErrorKind::NotConnected,
-        "the completion queue is closed",
-    )
+    Error::new(ErrorKind::NotConnected, "the completion queue is closed")
 }
 
 /// A slot and room on a completion queue. Drop it after destroying the queue pair, and not under
