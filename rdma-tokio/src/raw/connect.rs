@@ -198,7 +198,7 @@ impl QueuePair {
                 ..self.unconnected
             });
         }
-        shared.update(|state| state.phase = Phase::Ready);
+        shared.finish_handshake();
         Ok(outcome)
     }
 

@@ -67,6 +67,7 @@ pub(super) struct State {
     failure: Option<Error>,
     /// The failure only says that the queue pair stopped, and a completion may yet say why.
     cause_is_unknown: bool,
+    stopped_in_handshake: bool,
     is_released: bool,
 }
 
@@ -266,6 +267,15 @@ impl Shared {
         self.update(|state| self.fail_state(state, cause));
     }
 
+    pub fn finish_handshake(&self) {
+        self.update(|state| {
+            state.phase = Phase::Ready;
+            if state.stopped_in_handshake {
+                self.stop(state, Status::Flushed);
+            }
+        });
+    }
+
     pub fn close(&self) {
         self.fail_now(Error::new(io::ErrorKind::BrokenPipe, "this end closed it"));
     }
@@ -280,6 +290,11 @@ impl Shared {
 
     fn stop(&self, state: &mut State, status: Status) {
         let is_cause = status != Status::Flushed;
+        // On iWARP a rejection flushes the receives, and then the handshake has the cause.
+        if !is_cause && state.phase == Phase::Connecting {
+            state.stopped_in_handshake = true;
+            return;
+        }
         if is_cause && std::mem::take(&mut state.cause_is_unknown) {
             state.failure = None;
         }

@@ -100,13 +100,15 @@ async fn the_device_runs_with_the_mtu_service_level_and_traffic_class() {
     // iWARP leaves all three to TCP.
     let stand_in = Profile::new().install();
     let base = if is_iwarp() { on(&stand_in) } else { config() };
+    // Soft-RoCE takes a service level, but does not keep it.
+    let level = if device().starts_with("rxe") { 0 } else { 5 };
     let mtu = Mtu::try_from(512).unwrap();
     let mut host = Host::new(base.mtu(mtu).service_level(5).traffic_class(0x68)).await;
     for (near, far) in [exchanged(&host.port, RC).await, host.pair().await] {
         for params in [near.params(), far.params()] {
             assert_eq!(
                 (params.mtu, params.service_level, params.traffic_class),
-                (mtu, 5, 0x68)
+                (mtu, level, 0x68)
             );
         }
         assert_carries(&near, &far, 5000).await;
