@@ -1,5 +1,6 @@
 //! One end of a connection: `handle_*` feeds it, `next_*` says what to post and `send_*` records it.
 
+mod application;
 #[cfg(test)]
 mod tests;
 
@@ -360,111 +361,5 @@ impl<H> Session<H> {
     /// Gives up what the outstanding requests hold, once the queue pair is gone.
     pub fn release(&mut self) -> impl Sized + use<H> {
         self.queue.release()
-    }
-}
-
-/// The application's side.
-impl<H> Session<H> {
-    pub fn is_ready(&self) -> bool {
-        self.ready
-    }
-
-    #[inline]
-    pub fn has_room(&self) -> bool {
-        self.outbox.has_room()
-    }
-
-    /// Commits a message within the limit, while this end is neither closing nor stopped.
-    #[inline]
-    pub fn admit(&mut self, message: Bytes) {
-        self.outbox.push(message);
-    }
-
-    /// Messages admitted so far.
-    #[inline]
-    pub fn admitted(&self) -> u64 {
-        self.outbox.admitted()
-    }
-
-    /// Asks for the completion of all that is admitted, and gives the number of messages.
-    #[inline]
-    pub fn await_admitted(&mut self) -> u64 {
-        self.awaited = self.admitted();
-        self.awaited
-    }
-
-    /// Whether no admitted message waits to be posted.
-    #[inline]
-    pub fn has_posted_all(&self) -> bool {
-        self.outbox.is_empty()
-    }
-
-    /// Whether the first `messages` have completed.
-    #[inline]
-    pub fn has_sent(&self, messages: u64) -> bool {
-        self.queue.sent_messages().max(self.confirmed) >= messages
-    }
-
-    /// Whether some of the first `messages` were dropped because the peer stopped reading.
-    #[inline]
-    pub fn has_discarded(&self, messages: u64) -> bool {
-        self.peer_stopped && self.outbox.taken() < messages
-    }
-
-    #[inline]
-    pub fn has_message(&self) -> bool {
-        self.inbox.has_message()
-    }
-
-    #[inline]
-    pub fn take_message(&mut self) -> Option<Bytes> {
-        self.inbox.pop()
-    }
-
-    /// Whether the peer's end of stream has arrived.
-    pub fn peer_ended(&self) -> bool {
-        self.end_ack != Signal::Unwanted
-    }
-
-    /// Whether the answer to the peer's end of stream has left, so that this process may exit.
-    #[inline]
-    pub fn answered_end(&self) -> bool {
-        matches!(self.end_ack, Signal::Posted(sequence) if sequence < self.retired())
-    }
-
-    pub fn peer_stopped(&self) -> bool {
-        self.peer_stopped
-    }
-
-    /// Ends this direction behind what is admitted.
-    pub fn close(&mut self) {
-        self.await_admitted();
-        self.end.want();
-    }
-
-    #[inline]
-    pub fn is_closing(&self) -> bool {
-        self.end != Signal::Unwanted
-    }
-
-    /// Whether the peer has everything, and either knows that it is all or has stopped reading.
-    pub fn is_closed(&self) -> bool {
-        self.end_acknowledged || (self.peer_stopped && self.has_sent(self.admitted()))
-    }
-
-    /// Closes this direction and discards the other.
-    pub fn abandon(&mut self) {
-        self.abandoned = true;
-        self.inbox.clear();
-        self.close();
-        self.stop.want();
-    }
-
-    /// Whether an abandoned connection has nothing left to say.
-    pub fn is_finished(&self) -> bool {
-        let said_all = (self.end_acknowledged || self.peer_stopped)
-            && self.stop != Signal::Due
-            && self.end_ack != Signal::Due;
-        self.abandoned && (said_all || !self.ready) && self.queue.is_idle()
     }
 }
