@@ -100,7 +100,7 @@ fn a_killed_peer_fails_the_request_that_waits_for_it_and_wakes_the_sleeper() {
     expect_event!(server.cm(), CmEventKind::Disconnected);
     let channel = &server.host.channel;
     when_readable(channel, "an event", || channel.next_event().unwrap());
-    server.fails(9, Status::RetryExceeded);
+    server.fails(9, Status::Flushed);
     (1..=8).for_each(|id| server.fails(id, Status::Flushed));
 }
 
@@ -110,7 +110,7 @@ fn a_probe_fails_once_the_peer_is_dead() {
     drop(process);
     expect_event!(server.cm(), CmEventKind::Disconnected);
     server.post(9, read(RemoteAddress::default()), &[]);
-    server.fails(9, Status::RetryExceeded);
+    server.fails(9, Status::Flushed);
 }
 
 #[test]

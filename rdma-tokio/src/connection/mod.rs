@@ -1,6 +1,7 @@
 //! A reliable connection that carries messages.
 
 mod data_path;
+mod liveness;
 mod one_sided;
 mod params;
 mod rhythm;

@@ -1,7 +1,7 @@
 //! Everything behind a connection's lock.
 
 use super::data_path::{Held, Pace, RECEIVE_TAG, Receives, Sends, Session, Wire, sequence_of};
-use super::rhythm::Rhythm;
+use super::{liveness::Liveness, rhythm::Rhythm};
 use crate::{Error, Result, Stats, error::completion_error, reactor::tag_of};
 use bytes::Bytes;
 use rdma_core::{Completion, Operation, RemoteAddress, Segment, Status};
@@ -52,8 +52,7 @@ pub(super) struct State {
     pub rhythm: Rhythm,
     /// Something has happened that another task may be waiting for.
     pub changed: bool,
-    /// The peer's device has shown life since the keepalive last looked.
-    pub heard: bool,
+    pub liveness: Liveness,
     rules: Rules,
 }
 
@@ -76,7 +75,7 @@ impl State {
             deferred: false,
             rhythm: Rhythm::default(),
             changed: false,
-            heard: true,
+            liveness: Liveness::new(rules.sends_are_acknowledged),
             rules,
         }
     }
@@ -121,7 +120,12 @@ impl State {
         }
         if posted.is_ok() && sends.has_work(&self.session) {
             self.changed = true;
+            let reads = self.stats.one_sided_requests;
             posted = sends.transmit(&mut self.session, wire, &mut self.stats, pace);
+            if self.stats.one_sided_requests != reads {
+                // It ended with an empty READ, for the sake of a completion.
+                self.liveness.asked(self.session.next_sequence() - 1);
+            }
         }
         if let Err(error) = posted {
             self.note_trouble(error);
@@ -139,26 +143,37 @@ impl State {
             if completion.status != Status::Success {
                 self.note_failed_request(completion);
             } else if buffers.receives.expects(tag) {
-                self.heard = true;
+                self.liveness.received();
                 buffers.receives.complete(completion, &mut self.session)?;
-            } else if tag & RECEIVE_TAG == 0
-                && let Some(one_sided) = self
-                    .session
-                    .handle_sent(sequence_of(tag, self.session.retired()))
-            {
-                self.heard |= one_sided || self.rules.sends_are_acknowledged;
-            } else {
+            } else if tag & RECEIVE_TAG != 0 || !self.retire(tag) {
                 self.note_unexpected(completion)?;
             }
+        }
+        if self.liveness.probe_is_due {
+            self.probe();
         }
         self.pump(Pace::Everything);
         Ok(())
     }
 
+    /// Takes the success of a request on the send queue, and says whether it was outstanding.
+    #[inline]
+    fn retire(&mut self, tag: u32) -> bool {
+        let sequence = sequence_of(tag, self.session.retired());
+        if sequence >= self.session.next_sequence() {
+            return false;
+        }
+        let done_below = self.liveness.completed(sequence);
+        if done_below > self.session.retired() {
+            self.session.handle_sent(done_below - 1);
+        }
+        true
+    }
+
     #[cold]
     fn note_failed_request(&mut self, completion: &Completion) {
         let error = match completion.status {
-            Status::Flushed => peer_gone(),
+            Status::Flushed => flushed(),
             status => completion_error(status),
         };
         // A flush can be polled ahead of the request that caused it.
@@ -304,12 +319,16 @@ impl State {
             session,
             wire: Some(wire),
             stats,
+            liveness,
             ..
         } = self
         else {
             return Err(self.failure.clone().unwrap_or_else(peer_gone));
         };
         let sequence = session.next_sequence();
+        if !matches!(operation, Operation::Write { .. } | Operation::Bind { .. }) {
+            liveness.asked(sequence);
+        }
         // SAFETY: the caller's promise.
         let posted =
             unsafe { Sends::post_one_sided(session, wire, stats, operation, segments, held) };
@@ -319,10 +338,11 @@ impl State {
         Ok(sequence)
     }
 
-    /// Makes the peer's device answer, whatever its program is doing. With no room, requests that
-    /// do the same are outstanding.
+    /// Makes the peer's device answer, whatever its program is doing.
+    #[cold]
     pub fn probe(&mut self) {
-        if self.failure.is_none() && self.has(Awaited::OneSidedRoom) {
+        self.liveness.probe_is_due = !self.session.has_one_sided_room();
+        if !self.liveness.probe_is_due {
             let empty_read = Operation::Read {
                 source: RemoteAddress::default(),
             };
@@ -330,6 +350,12 @@ impl State {
             let _ = unsafe { self.post_one_sided(empty_read, &[], Held::Nothing) };
         }
     }
+}
+
+/// A device also flushes when it refuses a request of the peer's, and need not say so.
+fn flushed() -> Error {
+    let message = "the peer disconnected, its process ended, or the device refused what it sent";
+    Error::new(io::ErrorKind::ConnectionReset, message)
 }
 
 pub(super) fn peer_gone() -> Error {

@@ -88,7 +88,7 @@ async fn keep_alive(shared: &Shared) -> Option<Error> {
             shared.identity.queue.drain();
         }
         shared.update(|state| {
-            silent_looks = if std::mem::take(&mut state.heard) {
+            silent_looks = if state.liveness.take_heard() {
                 0
             } else {
                 silent_looks + 1

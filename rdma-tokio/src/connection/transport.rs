@@ -137,9 +137,11 @@ impl Transport {
 
     /// The keepalive is a READ, so the queue pair allows one even if the application may not.
     fn link(&self) -> LinkSettings {
-        self.adapter
-            .config
-            .link(self.terms.mtu, self.terms.read_depth.max(1))
+        let mut link = (self.adapter.config).link(self.terms.mtu, self.terms.read_depth.max(1));
+        // Some drivers round the READs that they serve down to a power of two. This end's device
+        // queues those that it may not issue yet.
+        link.initiator_depth = 1 << link.initiator_depth.ilog2();
+        link
     }
 
     /// Posts receives and takes completions from here on, since data can overtake the handshake.

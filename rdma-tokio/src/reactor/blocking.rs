@@ -4,11 +4,19 @@ use crate::{Error, Result};
 use std::{
     ops::{Deref, DerefMut},
     sync::Arc,
+    time::Duration,
 };
-use tokio::{runtime::Handle, sync::Semaphore};
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
 
 /// A burst of connections would otherwise start hundreds of threads that queue in the kernel.
 const CONCURRENT_CALLS: usize = 8;
+/// A call that takes longer is waiting for the network, as a connect on Soft-iWARP can for minutes.
+/// It then gives up its turn, so that a dead host holds up no other connection.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 /// The endpoint's runtime, and its share of that runtime's blocking threads.
 #[derive(Clone, Debug)]
@@ -35,9 +43,14 @@ impl Blocking {
         call: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = self.turns.clone().acquire_owned().await;
+        let (running, ended) = oneshot::channel::<()>();
+        self.runtime.spawn(async move {
+            let _turn = turn;
+            let _ = timeout(LONGEST_TURN, ended).await;
+        });
         let span = tracing::Span::current();
         let task = self.runtime.spawn_blocking(move || {
-            let _turn = turn;
+            let _running = running;
             span.in_scope(call)
         });
         task.await.map_err(|_| Error::runtime_gone())?

@@ -1,7 +1,7 @@
 //! Routes the events of one connection manager channel to the ids that they concern.
 
 use super::source;
-use crate::{Error, Result};
+use crate::{Error, Result, protocol::handshake::Refusal};
 use parking_lot::Mutex;
 use rdma_core::{CmChannel, CmEventKind, CmId, Offer, Provider};
 use std::{
@@ -9,7 +9,10 @@ use std::{
     sync::{Arc, Weak},
     task::{Context, Poll},
 };
-use tokio::{runtime::Handle, sync::mpsc};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc::{self, error::TrySendError},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// More than a connection has in its whole life.
@@ -97,8 +100,13 @@ impl CmRouter {
             .as_ref()
             .ok()
             .and_then(|routes| routes.get(&id).cloned());
-        if route.is_none_or(|route| route.try_send(step).is_err()) {
-            tracing::debug!(id, "dropped a connection manager event that nobody takes");
+        match route.map(|route| route.try_send(step)) {
+            Some(Ok(())) => {}
+            Some(Err(TrySendError::Full(CmStep::Request(request, ..)))) => {
+                // The peer then tries again, unless it is gone.
+                let _ = request.reject(&Refusal::Busy.encode(&[]));
+            }
+            _ => tracing::debug!(id, "dropped a connection manager event that nobody takes"),
         }
     }
 

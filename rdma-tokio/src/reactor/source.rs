@@ -41,8 +41,8 @@ pub(super) async fn next_event<T: EventSource, E>(
     source: &AsyncFd<Source<T>>,
     take: impl Fn(&T) -> rdma_core::Result<Option<E>>,
 ) -> Result<E> {
-    tokio::task::coop::consume_budget().await;
     loop {
+        tokio::task::coop::consume_budget().await;
         let mut ready = source.readable().await.map_err(|_| Error::runtime_gone())?;
         match take(&source.get_ref().0)? {
             Some(event) => return Ok(event),

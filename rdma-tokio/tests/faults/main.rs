@@ -4,5 +4,14 @@
 mod common;
 mod support;
 
+mod device_faults;
+mod exits;
+mod frames;
+mod handshakes;
+mod limits;
+mod links;
 mod send_queue;
+mod signals;
+mod soak;
+mod teardown;
 mod wakeups;

@@ -162,8 +162,8 @@ impl CmIdOps for CmId {
         self.set_option(RDMA_OPTION_ID_AFONLY, 1 as c_int)?;
         let (cm, id) = (&self.library.cm, self.handle.get());
         let address = SockaddrStorage::from(address);
-        // To the kernel, 0 is the largest backlog.
-        let backlog = backlog.try_into().unwrap_or(c_int::MAX).max(1);
+        // Past its backlog iWARP refuses with no reason, which a peer cannot tell from a final no.
+        let backlog = backlog.try_into().unwrap_or(c_int::MAX).max(1024);
         let _fields = self.fields.lock();
         // SAFETY: the id is alive, and the address is only read.
         unsafe {

@@ -1,15 +1,23 @@
 //! What the fault tests share.
-#![allow(dead_code, unused_imports)]
 
+pub mod link;
 pub mod machine;
+pub mod peer;
+pub mod process;
 mod rig;
+pub mod rogue;
 
 pub use crate::common::{
     DEADLINE, bounded, config, connect, device, endpoint, eventually, pair, pair_with, pattern,
 };
-pub use rdma_tokio::{Bytes, Config, Connection, Endpoint, Error, WaitMode};
+pub use rdma_tokio::{Bytes, Config, Connection, Endpoint, Error, Rights, WaitMode};
 pub use rig::Rig;
-pub use std::{io::ErrorKind, sync::Arc, time::Duration};
+pub use std::{
+    io::ErrorKind,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+pub use tokio::time::{sleep, timeout};
 
 use tokio::task::JoinHandle;
 
@@ -82,4 +90,10 @@ pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
         error.kind() == kind && error.to_string().contains(words),
         "expected {kind:?} with \"{words}\", got {error:?}"
     );
+}
+
+/// Whether the device under test is an iWARP one, which seldom says why a connection ended.
+pub fn is_iwarp() -> bool {
+    let device = rdma_core::Device::open(&device()).unwrap();
+    device.attributes().transport == rdma_core::Transport::Iwarp
 }

@@ -166,6 +166,7 @@ impl Id {
             identity,
             link: state.line.as_ref().map(|(link, _)| link.clone()),
             accepted: matches!(state.stage, Stage::Requested(_)),
+            managed: true,
         };
         pair.connect(target, 0, settings)?;
         pair.take_attach_error().map_or(Ok(()), Err)

@@ -40,6 +40,8 @@ pub(in crate::provider::shm) struct Target {
     pub(in crate::provider::shm) link: Option<Arc<Hold>>,
     /// Whether this end accepted the connection.
     pub(in crate::provider::shm) accepted: bool,
+    /// Whether the connection manager made the connection, and so reports the peer's death.
+    pub(in crate::provider::shm) managed: bool,
 }
 
 impl Target {
@@ -54,6 +56,7 @@ impl Target {
             },
             link: node.dial_node(destination.node)?,
             accepted: false,
+            managed: false,
         })
     }
 }

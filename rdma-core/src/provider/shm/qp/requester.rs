@@ -101,6 +101,10 @@ impl Engine {
             }
             _ if !self.is_reliable() => self.lose_requests(),
             Standing::Refused(status) if has_begun => Err(Failure::Request(status)),
+            // This races with the disconnection, which on an adapter is far ahead of the retries.
+            _ if gone && self.path.as_ref().is_some_and(|path| path.target.managed) => {
+                Err(Failure::Request(Status::Flushed))
+            }
             _ if gone => Err(Failure::Request(Status::RetryExceeded)),
             _ => self.stall(Status::RetryExceeded, retry_limit(&self.settings)),
         }
