@@ -11,12 +11,19 @@ use libc::c_int;
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
+    ptr::null_mut,
 };
 
 const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
+/// Soft-iWARP maps a context's queues at offsets counted from 0, and takes the offset 0x90000 for an
+/// error: a queue that lands there fails, and so does each retry. A completion queue of this many
+/// entries takes 1 MiB, and so covers that offset.
+const SPACER_ENTRIES: c_int = 1 << 15;
 
 #[derive(Debug)]
 pub(super) struct Context {
+    /// Declared first, because it is destroyed before the context.
+    _spacer: Option<Handle<ibv_cq>>,
     pub(super) handle: Handle<ibv_context>,
     pub(super) library: &'static Library,
     pub(super) name: String,
@@ -48,7 +55,14 @@ impl Context {
             (limits, transport_of(handle.get()), vectors)
         };
         let attributes = attributes(&limits, transport, vectors);
+        // SAFETY: the context is open, and the new queue is ours.
+        let spacer = is_soft_iwarp(&limits).then(|| unsafe {
+            let queue =
+                verbs.ibv_create_cq(handle.get(), SPACER_ENTRIES, null_mut(), null_mut(), 0);
+            Handle::new(queue, verbs.ibv_destroy_cq)
+        });
         let context = Self {
+            _spacer: spacer.transpose()?,
             handle,
             library,
             name,

@@ -142,10 +142,12 @@ impl Pair {
 
     pub(super) fn destroy(&self) {
         let mut engine = self.engine.lock();
-        if std::mem::replace(&mut engine.phase, Phase::Destroyed) == Phase::Destroyed {
-            return;
+        match std::mem::replace(&mut engine.phase, Phase::Destroyed) {
+            Phase::Destroyed => return,
+            // It has closed already, perhaps with a refusal that the peer has yet to read.
+            Phase::Error => {}
+            _ => engine.close(Standing::Closed),
         }
-        engine.close(Standing::Closed);
         engine.cancel_alarm();
         engine.sends.clear();
         engine.receives.clear();
