@@ -18,6 +18,12 @@ pub async fn with_link(test: impl Future<Output = ()>) {
     struct Repair;
     impl Drop for Repair {
         fn drop(&mut self) {
+            if is_soft_roce() {
+                let name = far_name();
+                shell(&format!(
+                    "timeout 60 rdma link delete {name} 2>/dev/null || true"
+                ));
+            }
             repair();
         }
     }
@@ -27,6 +33,11 @@ pub async fn with_link(test: impl Future<Output = ()>) {
     let _turn = machine::take_over().await;
     let _repair = Repair;
     process::alone(test).await;
+}
+
+/// A Soft-RoCE device whose link was down under traffic takes no connection until it is added anew.
+pub fn is_soft_roce() -> bool {
+    device().starts_with("rxe")
 }
 
 fn far_name() -> String {
