@@ -129,7 +129,8 @@ async fn a_flood_of_requests_gets_no_more_queue_pairs_than_the_backlog() {
 #[tokio::test]
 async fn a_burst_of_clients_far_past_the_backlog_all_get_in() {
     let _turn = machine::share().await;
-    let count = times(100, 12);
+    // Soft-iWARP gives a request only 10 s, which an emulated machine needs for about a dozen.
+    let count = times(100, 6);
     let listener = endpoint(config().backlog(2))
         .listen("0.0.0.0:0")
         .await
@@ -145,7 +146,7 @@ async fn a_burst_of_clients_far_past_the_backlog_all_get_in() {
         });
     });
     // The requests pile up while the listener's thread is busy.
-    std::thread::sleep(Duration::from_millis(times(200, 2000) as u64));
+    std::thread::sleep(Duration::from_millis(times(200, 1000) as u64));
     let accepting = tokio::spawn(async move {
         let mut accepted = Vec::new();
         while let Ok(connection) = listener.accept().await {
