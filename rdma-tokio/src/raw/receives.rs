@@ -27,10 +27,14 @@ pub struct Received {
 
 #[derive(Default)]
 pub(super) struct Receives {
-    /// Oldest first, which is nearly always the order of their completions.
-    posted: VecDeque<(u32, Buffers)>,
+    /// By serial number, which is nearly always the order of their completions.
+    posted: VecDeque<(u64, Buffers)>,
     finished: VecDeque<Returning<Received>>,
-    next_tag: u32,
+    serial: u64,
+}
+
+fn tag_for(serial: u64) -> u32 {
+    serial as u32 | RECEIVE_TAG
 }
 
 impl Receives {
@@ -46,24 +50,30 @@ impl Receives {
         self.finished.pop_front()
     }
 
-    /// A tag that no posted receive has. On a shared queue the oldest may never complete.
+    /// The tag of the next receive, which no posted one has. On a shared queue some may never
+    /// complete, and so still be there when the tags come round.
     pub fn unused_tag(&mut self) -> u32 {
         loop {
-            self.next_tag = self.next_tag.wrapping_add(1);
-            let tag = self.next_tag | RECEIVE_TAG;
-            if self.posted.front().is_none_or(|oldest| oldest.0 != tag) {
+            self.serial += 1;
+            let tag = tag_for(self.serial);
+            let mut lapped = (self.posted.iter().map(|posted| posted.0))
+                .take_while(|old| self.serial - old >= RECEIVE_TAG.into());
+            if lapped.all(|old| tag_for(old) != tag) {
                 return tag;
             }
         }
     }
 
-    pub fn add(&mut self, tag: u32, mut buffers: Buffers) {
+    /// Keeps the receive that was posted with the latest `unused_tag`.
+    pub fn add(&mut self, mut buffers: Buffers) {
         set_filled(&mut buffers, 0);
-        self.posted.push_back((tag, buffers));
+        self.posted.push_back((self.serial, buffers));
     }
 
     pub fn position(&self, tag: u32) -> Option<usize> {
-        self.posted.iter().position(|posted| posted.0 == tag)
+        self.posted
+            .iter()
+            .position(|posted| tag_for(posted.0) == tag)
     }
 
     /// Hands the receive at `position` to the program, whatever its outcome.
@@ -96,5 +106,23 @@ impl Receives {
     pub fn release(&mut self, error: &Error, keep: fn(Buffers) -> Buffers) {
         let fail = |(_, buffers)| Err(BufferError::new(error.clone(), keep(buffers)));
         self.finished.extend(self.posted.drain(..).map(fail));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_that_come_round_pass_over_every_receive_that_is_still_posted() {
+        let mut receives = Receives::default();
+        for position in 0..6 {
+            if position == 3 {
+                receives.serial = RECEIVE_TAG.into();
+            }
+            let tag = receives.unused_tag();
+            receives.add(Buffers::new());
+            assert_eq!(receives.position(tag), Some(position));
+        }
     }
 }

@@ -211,16 +211,16 @@ impl Shared {
 
     pub fn post_receive(&self, buffers: Buffers) -> Returning<()> {
         self.update(|state| match self.try_receive(state, &buffers) {
-            Ok(tag) => {
-                state.receives.add(tag, buffers);
+            Ok(()) => {
+                state.receives.add(buffers);
                 Ok(())
             }
             Err(error) => Err(BufferError::new(error, buffers)),
         })
     }
 
-    /// Gives the tag under which the caller must keep `buffers`.
-    fn try_receive(&self, state: &mut State, buffers: &Buffers) -> Result<u32> {
+    /// If it succeeds, the caller must add `buffers` to the state's receives.
+    fn try_receive(&self, state: &mut State, buffers: &Buffers) -> Result<()> {
         let (depth, limit) = (self.capacity.recv_depth, self.capacity.recv_segments);
         let segments = &segments(self.port.adapter(), buffers, Use::Sink, limit)?;
         let tag = state.receives.unused_tag();
@@ -238,7 +238,7 @@ impl Shared {
                 Queue::Shared(shared) => shared.post_receive(&request),
             }
         };
-        self.settle_post(state, posted).map(|()| tag)
+        self.settle_post(state, posted)
     }
 
     /// A request that the device may have kept in spite of an error counts as posted.
