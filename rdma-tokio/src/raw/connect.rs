@@ -40,7 +40,7 @@ impl QueuePair {
             .min(limits.max_initiator_depth)
             .min(limits.max_responder_resources);
         let reads = if self.is_reliable() { reads } else { 0 };
-        let link = adapter.config.link(self.port().mtu(), reads);
+        let link = round_reads_down(adapter.config.link(self.port().mtu(), reads));
         let connect =
             move |own: &mut Objects| Ok(own.queue_pair.connect(&peer, first_packet, &link)?);
         self.handshake(self.slowly(connect)).await
@@ -184,7 +184,14 @@ impl QueuePair {
         })?;
         let _attempt = Attempt(shared);
         let deadline = self.port().adapter().config.connect_timeout;
-        let outcome = timeout(deadline, steps).await.unwrap_or_else(|_| {
+        let until_ended = async {
+            tokio::select! {
+                biased;
+                outcome = steps => outcome,
+                cause = shared.when(Awaited::Failure, |state| state.cause()) => Err(cause),
+            }
+        };
+        let outcome = timeout(deadline, until_ended).await.unwrap_or_else(|_| {
             let message = format!("no answer after {deadline:?} (connect_timeout)");
             Err(Error::new(io::ErrorKind::TimedOut, message))
         });
@@ -256,6 +263,13 @@ fn link(shared: &Shared, own: &Objects, id: &CmId, offer: Option<&Offer>) -> Lin
         link.initiator_depth = link.initiator_depth.min(offer.initiator_depth);
         link.responder_resources = link.responder_resources.min(offer.responder_resources);
     }
+    round_reads_down(link)
+}
+
+/// Older mlx5 kernels round the responder's depth down to a power of two, and a READ beyond it ends
+/// the connection. The device holds back the READs that this end may not issue yet.
+fn round_reads_down(mut link: LinkSettings) -> LinkSettings {
+    link.initiator_depth = (link.initiator_depth.checked_ilog2()).map_or(0, |power| 1 << power);
     link
 }
 

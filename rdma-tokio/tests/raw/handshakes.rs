@@ -80,6 +80,22 @@ async fn an_unanswered_or_cancelled_dial_ends_the_queue_pair() {
 }
 
 #[tokio::test]
+async fn closing_ends_a_dial_that_waits_for_its_answer() {
+    let device = Profile::new().install();
+    let mut host = Host::new(on(&device).connect_timeout(Duration::from_secs(3600))).await;
+    let address = host.listener.local_addr();
+    let client = host.port.queue_pair(RC).await.unwrap();
+    let close = async {
+        let unanswered = host.listener.next().await.unwrap();
+        client.close().await;
+        unanswered
+    };
+    let (dialled, _unanswered) =
+        bounded(async { tokio::join!(client.dial(address, b""), close) }).await;
+    assert_fails(dialled, ErrorKind::BrokenPipe, "closed");
+}
+
+#[tokio::test]
 async fn a_disconnection_comes_after_the_messages_and_hands_the_receives_back() {
     let (client, server) = pair(config()).await;
     post_receive(&server, 8).await;
