@@ -105,7 +105,10 @@ impl Device {
             .collect()
     }
 
-    /// Opens the device with this name. The error for an unknown name lists the valid ones.
+    /// Opens the device with this name.
+    ///
+    /// # Errors
+    /// `NotFound` for an unknown name; the message lists the valid ones.
     pub fn open(name: &str) -> Result<Self> {
         let provider = Provider::of_device(name)?;
         let ops = provider.0.open(name);

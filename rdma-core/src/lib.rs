@@ -5,7 +5,39 @@
 //! alive, so objects may be dropped in any order. Every descriptor is non-blocking and
 //! close-on-exec. Only posting is `unsafe`, because the device uses the buffers after the call.
 //!
+//! The package is `rdma-tokio-core`, and its library is `rdma_core`.
 //! Services use the `rdma-tokio` crate, which makes posting safe and awaitable.
+//!
+//! Open a [`Device`], and create a [`ProtectionDomain`] and a [`CompletionQueue`] on it. Then
+//! register a [`MemoryRegion`] and create a [`QueuePair`], which connects to a [`Peer`] whose
+//! address it was told, or through a [`CmId`].
+//!
+//! ```no_run
+//! use rdma_core::{
+//!     Access, Capacity, CompletionChannel, CompletionQueue, Device, MemoryRegion,
+//!     ProtectionDomain, QueuePair, QueuePairType, ReceiveRequest,
+//! };
+//!
+//! let device = Device::open("shm")?;
+//! let domain = ProtectionDomain::new(&device)?;
+//! let completions = CompletionQueue::new(&CompletionChannel::new(&device)?, 32, 0)?;
+//! let memory = MemoryRegion::allocate(&domain, 4096, Access::LOCAL_WRITE)?;
+//! let kind = QueuePairType::ReliableConnected;
+//! let queue_pair = QueuePair::new(&domain, kind, &completions, None, Capacity::new(16, 16))?;
+//! queue_pair.initialize(1, 0)?;
+//!
+//! let segments = &[memory.segment(0, 4096)?];
+//! // SAFETY: nothing touches `memory`, and it outlives the queue pair.
+//! unsafe { queue_pair.post_receive(&[ReceiveRequest { id: 1, segments }]) }?;
+//! queue_pair.destroy()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Errors
+//!
+//! Every [`Error`] names the attempt and its cause. Its [kind](Error::kind) is `InvalidInput` for a
+//! bad argument, `Unsupported` for what the device lacks, and otherwise that of the system's error.
+//! A request that fails after its post has a [`Completion`] whose [`Status`] says why.
 
 mod address;
 mod cm;

@@ -52,6 +52,10 @@ pub struct MemoryRegion {
 
 impl MemoryRegion {
     /// Registers `length` zeroed bytes on pages of their own.
+    ///
+    /// # Errors
+    /// `InvalidInput` for no bytes, or for remote writes or atomics without `LOCAL_WRITE`.
+    /// `OutOfMemory` if the pages cannot be mapped or pinned.
     pub fn allocate(domain: &ProtectionDomain, length: usize, access: Access) -> Result<Self> {
         let pages = memmap2::MmapMut::map_anon(length).map(memmap2::MmapRaw::from);
         let pages = pages.map_err(|cause| Error::new(format_args!("map {length} bytes"), cause))?;
@@ -60,6 +64,12 @@ impl MemoryRegion {
     }
 
     /// Registers the contents of `bytes`, and hands them back if that fails.
+    ///
+    /// On an adapter, a kernel that does not copy pinned pages on `fork` leaves the pages of `bytes`
+    /// out of a child, with whatever else lies on them. [`allocate`](Self::allocate) shares none.
+    ///
+    /// # Errors
+    /// As for `allocate`.
     pub fn register(
         domain: &ProtectionDomain,
         mut bytes: Vec<u8>,
@@ -110,6 +120,9 @@ impl MemoryRegion {
     }
 
     /// Ends all access by the device and by peers, and returns the bytes.
+    ///
+    /// # Errors
+    /// If the device does not let go, as while a window is bound. The bytes are then leaked.
     pub fn deregister(mut self) -> Result<Vec<u8>> {
         Ok(self.release()?.map(Storage::into_vec).unwrap_or_default())
     }
@@ -151,6 +164,9 @@ impl MemoryRegion {
     }
 
     /// Describes `length` bytes from `offset` for a work request.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is outside the region.
     pub fn segment(&self, offset: usize, length: u32) -> Result<Segment> {
         let address = self.range(offset, length as usize)?.addr() as u64;
         Ok(Segment {
@@ -161,6 +177,9 @@ impl MemoryRegion {
     }
 
     /// Copies `source` to `offset`. Aligned 8-byte words are stored whole.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is outside the region.
     pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
         let start = self.range(offset, source.len())?;
         // SAFETY: the range is inside the region, to which safe code holds no reference.
@@ -169,6 +188,9 @@ impl MemoryRegion {
     }
 
     /// Fills `target` from `offset`. Aligned 8-byte words are loaded whole.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is outside the region.
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let start = self.range(offset, target.len())?;
         // SAFETY: the range is inside the region, to which safe code holds no reference.

@@ -111,6 +111,9 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// Creates a queue pair in the reset state.
+    ///
+    /// # Errors
+    /// If the device lacks this kind or these sizes, or the objects belong to different devices.
     pub fn new(
         domain: &ProtectionDomain,
         kind: QueuePairType,
@@ -199,6 +202,10 @@ impl QueuePair {
 
     /// Posts a chain of requests to the send queue.
     ///
+    /// # Errors
+    /// If a request is invalid or the queue is full. [`PostError::accepted`] counts the requests
+    /// that the device may own all the same.
+    ///
     /// # Safety
     /// Every segment must be valid memory. Unless a request is inline, its memory, address handle,
     /// window and region must stay alive and registered until a completion for it or for a later
@@ -213,6 +220,9 @@ impl QueuePair {
 
     /// Posts a chain of receives.
     ///
+    /// # Errors
+    /// As for [`post_send`](Self::post_send).
+    ///
     /// # Safety
     /// The memory of each accepted request must stay registered, and untouched by the program,
     /// until its completion has been polled or [`destroy`](Self::destroy) has succeeded.
@@ -225,6 +235,9 @@ impl QueuePair {
 
     /// Destroys it, as dropping does, but says whether the device has let go of its requests.
     /// Its completions may or may not remain in the completion queue.
+    ///
+    /// # Errors
+    /// If the device may still use the memory of its requests, which must then never be freed.
     pub fn destroy(mut self) -> Result<()> {
         self.ops
             .destroy()

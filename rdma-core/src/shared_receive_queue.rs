@@ -48,6 +48,9 @@ impl SharedReceiveQueue {
 
     /// Posts a chain of receives.
     ///
+    /// # Errors
+    /// As for [`QueuePair::post_send`](crate::QueuePair::post_send).
+    ///
     /// # Safety
     /// The memory of each accepted request must stay registered, and untouched by the program,
     /// until its completion has been polled or [`destroy`](Self::destroy) has succeeded.

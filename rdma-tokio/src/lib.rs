@@ -20,6 +20,42 @@
 //!     client.close().await
 //! }
 //! ```
+//!
+//! # Where to look
+//!
+//! | to | use |
+//! |---|---|
+//! | choose a device, or tune | [`Config`], which [`Config::from_env`] reads from `RDMA_TOKIO_*` |
+//! | serve | [`Endpoint::listen`] and [`Listener`], or [`Requests`] to vet each peer first |
+//! | send many messages quickly | [`Connection::feed`] and [`Connection::flush`] |
+//! | replace a `TcpStream` | [`Connection::into_stream`], for `AsyncRead` and `AsyncWrite` |
+//! | have a `Sink` and a `Stream` | [`Connection::into_split`] |
+//! | send without a copy | [`Connection::buffer`], for a [`RegisteredBuf`] |
+//! | reach a peer's memory | [`Connection::grant`], [`Connection::read`], [`Connection::write`] |
+//! | see what happens | [`Params`], [`Stats`], [`Endpoint::device_events`] and `tracing` |
+//! | speak an existing verbs protocol | the RC, UC and UD queue pairs of [`raw`] |
+//!
+//! Both ends of a [`Connection`] must use this crate. Its traffic is neither encrypted nor
+//! authenticated; TLS runs over a [`ByteStream`] as it does over TCP.
+//!
+//! # Errors and cancellation
+//!
+//! An [`Error`] names its cause, has the [kind](Error::kind) that a socket would report, and
+//! converts to [`std::io::Error`]. The runtime owns every buffer that a device may touch, so any
+//! future may be dropped. The "Cancel safety" sections say what has happened by then.
+//!
+//! # Features
+//!
+//! Both are off by default.
+//!
+//! - `axum`: `Listener::into_axum`, for `axum::serve`.
+//! - `tonic`: `Listener::into_tonic` for a gRPC server, and `Endpoint::tonic_connector` for a
+//!   channel.
+//!
+//! # Platform
+//!
+//! Linux only. Building needs no RDMA library: `libibverbs.so.1` and `librdmacm.so.1` are loaded at
+//! run time, and without them `shm` is the only device.
 
 mod adapter;
 mod config;

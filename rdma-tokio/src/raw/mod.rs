@@ -7,6 +7,10 @@
 //! Open a [`Port`], create a [`QueuePair`] on it, post receives, and connect it: by exchanging
 //! [`Address`]es, or through rdma_cm with [`QueuePair::dial`] and a [`Listener`].
 //!
+//! [`QueuePair::send`] sends a message, and [`QueuePair::post`] takes any [`Operation`]. Peers READ
+//! and WRITE a [`Region`], datagrams go to a [`Destination`], and a [`SharedReceiveQueue`] holds
+//! the receives of many queue pairs.
+//!
 //! Every request takes its buffers and gives them back, inside the error if it fails. Several
 //! buffers in one request are gathered or scattered. Nobody else can touch them in between, so
 //! dropping or forgetting any future is safe.

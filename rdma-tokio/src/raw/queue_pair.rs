@@ -65,6 +65,9 @@ impl Port {
     ///
     /// # Errors
     /// `Unsupported` if the device lacks this kind, and `InvalidInput` for more segments than it has.
+    ///
+    /// # Cancel safety
+    /// Dropping the future frees what it had created.
     pub async fn queue_pair(&self, kind: Kind) -> Result<QueuePair> {
         QueuePair::new(self.clone(), kind, None).await
     }
@@ -167,6 +170,9 @@ impl QueuePair {
 
     /// Waits until it has ended and is destroyed, and gives the cause: `ConnectionReset` if the
     /// peer disconnected through rdma_cm.
+    ///
+    /// # Cancel safety
+    /// Dropping the future changes nothing.
     pub async fn closed(&self) -> Error {
         let cause = self.shared().when(Awaited::Release, |state| state.cause());
         cause.await
