@@ -110,6 +110,7 @@ impl Driver {
         Ok(())
     }
 
+    // ANCHOR: drain
     /// Arming covers only later completions, so the queue is emptied after it.
     async fn arm_and_drain(&mut self) -> Result<()> {
         self.attend()?;
@@ -123,6 +124,7 @@ impl Driver {
         }
         Ok(())
     }
+    // ANCHOR_END: drain
 
     fn attend(&self) -> Result<()> {
         self.queue.resume_deferred();
@@ -138,6 +140,7 @@ impl Driver {
         .await
     }
 
+    // ANCHOR: event
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         loop {
             let ready = ready!(self.channel.poll_read_ready(cx));
@@ -150,6 +153,7 @@ impl Driver {
             }
         }
     }
+    // ANCHOR_END: event
 }
 
 impl Drop for Driver {
