@@ -12,7 +12,7 @@
 //! register a [`MemoryRegion`] and create a [`QueuePair`], which connects to a [`Peer`] whose
 //! address it was told, or through a [`CmId`].
 //!
-//! ```no_run
+//! ```
 //! use rdma_core::{
 //!     Access, Capacity, CompletionChannel, CompletionQueue, Device, MemoryRegion,
 //!     ProtectionDomain, QueuePair, QueuePairType, ReceiveRequest,

@@ -136,6 +136,9 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`connect`](Self::connect).
+    ///
+    /// # Cancel safety
+    /// As for `connect`.
     pub async fn connect_from(
         &self,
         source: IpAddr,
@@ -149,6 +152,9 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for [`connect`](Self::connect). [`Error::rejection`] has what a listener answered.
+    ///
+    /// # Cancel safety
+    /// As for `connect`.
     pub async fn connect_with(
         &self,
         source: Option<IpAddr>,

@@ -62,8 +62,13 @@ impl Error {
     /// | `InvalidInput` | a bad setting or argument; the connection lives on |
     /// | `NotFound` | no such device |
     /// | `NetworkDown` | the port is not active, or the device failed |
+    /// | `AddrInUse` | the port is taken |
+    /// | `AddrNotAvailable` | no device serves or reaches the address |
     /// | `ConnectionRefused` | nobody listens, or the listener said no |
     /// | `ConnectionReset` | the peer died or disconnected without closing |
+    /// | `ConnectionAborted` | the runtime shut down, or the device failed a request |
+    /// | `NotConnected` | a raw queue pair is not connected yet |
+    /// | `WouldBlock` | a raw receive queue is full |
     /// | `BrokenPipe` | this end closed, or the peer dropped its end |
     /// | `TimedOut` | the handshake, the retries or the keepalive ran out |
     /// | `InvalidData` | the peer broke the protocol |
@@ -74,8 +79,8 @@ impl Error {
         self.0.kind
     }
 
-    /// What the listener passed to [`Request::reject`](crate::Request::reject), if that is the
-    /// cause.
+    /// What the listener passed to [`Request::reject`](crate::Request::reject) or to its
+    /// [raw form](crate::raw::Request::reject), if that is the cause.
     pub fn rejection(&self) -> Option<&[u8]> {
         self.0.rejection.as_deref()
     }

@@ -92,7 +92,10 @@ impl Shared {
         awaited: Awaited,
         then: impl FnOnce(&mut State) -> T,
     ) -> Poll<T> {
-        let budget = ready!(coop::poll_proceed(cx));
+        let Poll::Ready(budget) = coop::poll_proceed(cx) else {
+            self.identity.queue.note_busy_task();
+            return Poll::Pending;
+        };
         let mut locked = self.locked.lock();
         if !locked.state.has(awaited) {
             locked = ready!(self.help_or_join(locked, cx, ticket, awaited));

@@ -209,6 +209,9 @@ impl Request {
     /// # Errors
     /// `InvalidInput` for too much data, `TimedOut` if the peer does not finish within
     /// [`connect_timeout`](crate::Config::connect_timeout), or what the device lacked.
+    ///
+    /// # Cancel safety
+    /// Dropping the future abandons the handshake.
     pub async fn accept(self, data: &[u8]) -> Result<Connection> {
         let (peer_addr, span) = (self.peer_addr, self.resources.span.clone());
         let deadline = self.resources.config.connect_timeout;
@@ -260,6 +263,9 @@ impl Request {
     ///
     /// # Errors
     /// `InvalidInput` for too much data; the request is then rejected without it.
+    ///
+    /// # Cancel safety
+    /// Dropping the future still rejects the request, perhaps without `data`.
     pub async fn reject(self, data: &[u8]) -> Result<()> {
         let checked = check_user_data(data, MAX_REJECT_DATA);
         let data = if checked.is_ok() { data } else { &[] };

@@ -27,7 +27,7 @@ pub(crate) enum CmStep {
 
 pub(crate) struct CmRouter {
     channel: CmChannel,
-    routes: Mutex<Result<HashMap<u64, mpsc::Sender<CmStep>>>>,
+    routes: Mutex<Result<HashMap<u64, mpsc::Sender<Box<CmStep>>>>>,
     _stop: DropGuard,
 }
 
@@ -100,9 +100,12 @@ impl CmRouter {
             .as_ref()
             .ok()
             .and_then(|routes| routes.get(&id).cloned());
-        match route.map(|route| route.try_send(step)) {
+        match route.map(|route| route.try_send(Box::new(step))) {
             Some(Ok(())) => {}
-            Some(Err(TrySendError::Full(CmStep::Request(request, ..)))) => {
+            Some(Err(TrySendError::Full(step))) => {
+                let CmStep::Request(request, ..) = *step else {
+                    return;
+                };
                 // The peer then tries again, unless it is gone.
                 let _ = request.reject(&Refusal::Busy.encode(&[]));
             }
@@ -136,14 +139,18 @@ impl Drop for RouterTask {
 pub(crate) struct CmEvents {
     router: Arc<CmRouter>,
     id: u64,
-    receiver: mpsc::Receiver<CmStep>,
+    /// Boxed, because a channel allocates room for 32 at once, and every connection has one.
+    receiver: mpsc::Receiver<Box<CmStep>>,
 }
 
 impl CmEvents {
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmStep>> {
         let cause = || self.router.routes.lock().as_ref().err().cloned();
         let step = self.receiver.poll_recv(cx);
-        step.map(|step| step.ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone)))
+        step.map(|step| {
+            step.map(|step| *step)
+                .ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone))
+        })
     }
 
     /// The next event of an id that does not listen.

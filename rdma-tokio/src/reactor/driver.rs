@@ -98,7 +98,12 @@ impl Driver {
     /// Polls until there is work for another task, or for a short while, and then lets others run.
     async fn take_turn(&mut self) -> Result<()> {
         self.attend()?;
-        for _ in 0..POLLS_PER_TURN {
+        let polls = if self.queue.take_busy_task() {
+            1
+        } else {
+            POLLS_PER_TURN
+        };
+        for _ in 0..polls {
             let polled = self.queue.poll();
             if polled.woke || polled.more {
                 break;

@@ -51,6 +51,8 @@ pub(crate) struct SharedQueue {
     routing: Mutex<Routing>,
     deferred: Mutex<Vec<Slot>>,
     has_deferred: AtomicBool,
+    /// A task has yielded with work left, so the driver keeps its next turn short.
+    busy_task: AtomicBool,
     driver: AtomicWaker,
     failure: OnceLock<Error>,
     completions: AtomicU64,
@@ -71,6 +73,7 @@ impl SharedQueue {
             }),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
+            busy_task: AtomicBool::new(false),
             driver: AtomicWaker::new(),
             failure: OnceLock::new(),
             completions: AtomicU64::new(0),
@@ -99,6 +102,15 @@ impl SharedQueue {
         if let Some(mut routing) = self.routing.try_lock() {
             self.dispatch(&mut routing, &mut wakeups);
         }
+    }
+
+    /// Records that a task yields only because it has spent its cooperative budget.
+    pub fn note_busy_task(&self) {
+        self.busy_task.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn take_busy_task(&self) -> bool {
+        self.busy_task.load(Ordering::Relaxed) && self.busy_task.swap(false, Ordering::Relaxed)
     }
 
     /// Dispatches every completion that is in the queue now.

@@ -15,7 +15,7 @@ use std::{collections::VecDeque, ops::Range};
 const LONGEST_CHAIN: usize = 16;
 /// Below this, copying is cheaper than handing a buffer over.
 const LONGEST_IN_ARENA: usize = 16 << 10;
-const SMALLEST_ARENA: usize = 1 << 10;
+const SMALLEST_ARENA: usize = 256;
 const LARGEST_ARENA: usize = 64 << 10;
 
 pub(in crate::connection) struct Receives {
