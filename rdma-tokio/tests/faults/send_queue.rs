@@ -76,16 +76,25 @@ impl Drop for Watched {
 
 #[tokio::test]
 async fn a_chain_that_is_posted_in_part_runs_at_most_once_and_keeps_its_buffers() {
-    let rig = Rig::new(events_only(config()).buffer_size(LENGTH));
+    let rig = Rig::new(
+        events_only(config())
+            .buffer_size(LENGTH)
+            .credit_threshold(1),
+    );
     let (near, far) = rig.pair().await;
+    // The window grows to its 16 data receives only as the pool does, in the background.
     let load = async {
-        tokio::join!(
-            send_series(&near, 200, LENGTH),
-            expect_series(&far, 200, LENGTH)
-        )
+        while far.stats().pinned_bytes < 20 * (LENGTH as u64 + 8).next_multiple_of(64) {
+            let sent = send_series(&near, 200, LENGTH);
+            tokio::join!(sent, expect_series(&far, 200, LENGTH))
+                .0
+                .unwrap();
+        }
     };
-    bounded(load).await.0.unwrap();
-    tokio::time::sleep(Duration::from_millis(5)).await;
+    bounded(load).await;
+    // The answer brings back every credit.
+    bounded(far.send("")).await.unwrap();
+    bounded(near.recv()).await.unwrap();
 
     // One message of 8 frames is one chain, whose first 3 requests are unsignalled.
     let (freed, before) = (Arc::new(AtomicUsize::new(0)), rig.near_device.counters());

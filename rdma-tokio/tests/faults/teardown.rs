@@ -34,7 +34,13 @@ async fn a_failure_at_any_step_of_the_set_up_leaks_no_object() {
     ] {
         let mut failures = 0;
         for nth in 1..=times(6, 2) {
-            device.fail_creation(kind, nth, nix::libc::ENOMEM);
+            // Short of memory, a smaller completion queue would be tried.
+            let code = if kind == CompletionQueue {
+                nix::libc::EIO
+            } else {
+                nix::libc::ENOMEM
+            };
+            device.fail_creation(kind, nth, code);
             failures += usize::from(bounded(attempt()).await.is_err());
             eventually(&format!("all is freed after {kind:?} {nth}"), || {
                 device.live_objects() == 0
