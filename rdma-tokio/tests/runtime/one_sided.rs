@@ -66,6 +66,22 @@ async fn only_iwarp_opens_memory_to_the_peer_for_a_read() {
     }
 }
 
+/// Drives `transfer` until the connection has posted `requests` in all, and sees that it stops there.
+async fn stalls_after(
+    connection: &Connection,
+    requests: u64,
+    transfer: &mut (impl Future + Unpin),
+) {
+    let posting = async {
+        while connection.stats().one_sided_requests < requests {
+            assert!(stays_pending(&mut *transfer).await);
+        }
+    };
+    bounded(posting).await;
+    assert!(stays_pending(transfer).await);
+    assert_eq!(connection.stats().one_sided_requests, requests);
+}
+
 #[tokio::test]
 async fn long_transfers_keep_the_read_depth_in_flight() {
     let device = Profile::new().install();
@@ -75,16 +91,14 @@ async fn long_transfers_keep_the_read_depth_in_flight() {
     drop(ok(client.buffer(8 << 20)).await);
     device.hold_send_completions(true);
     let mut write = pin!(client.write(&token, 0, data.clone()));
-    assert!(stays_pending(&mut write).await);
-    assert_eq!(client.stats().one_sided_requests, 3);
+    stalls_after(&client, 3, &mut write).await;
     device.hold_send_completions(false);
     ok(write).await;
 
     let before = client.stats().one_sided_requests;
     device.hold_send_completions(true);
     let mut read = pin!(client.read(&token, 0, 8 << 20));
-    assert!(stays_pending(&mut read).await);
-    assert_eq!(client.stats().one_sided_requests - before, 3);
+    stalls_after(&client, before + 3, &mut read).await;
     device.hold_send_completions(false);
     assert!(ok(read).await == data);
 }
