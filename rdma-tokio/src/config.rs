@@ -145,8 +145,8 @@ impl Config {
         send_depth: u32;
         /// The most data frames in flight from the peer; at least 1. Default 16.
         recv_depth: u32;
-        /// The most one-sided requests in flight, up to 255. 0 rules out READs and atomics.
-        /// Default 8.
+        /// The most one-sided requests in flight, up to 255; a connection rounds it down to a power
+        /// of two. 0 rules out READs and atomics. Default 8.
         read_depth: u32;
         /// The largest frame, 256 bytes to 16 MiB. Longer messages are split. Default 64 KiB.
         buffer_size: usize;

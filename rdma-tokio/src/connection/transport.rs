@@ -137,11 +137,7 @@ impl Transport {
 
     /// The keepalive is a READ, so the queue pair allows one even if the application may not.
     fn link(&self) -> LinkSettings {
-        let mut link = (self.adapter.config).link(self.terms.mtu, self.terms.read_depth.max(1));
-        // Some drivers round the READs that they serve down to a power of two. This end's device
-        // queues those that it may not issue yet.
-        link.initiator_depth = 1 << link.initiator_depth.ilog2();
-        link
+        (self.adapter.config).link(self.terms.mtu, self.terms.read_depth.max(1))
     }
 
     /// Posts receives and takes completions from here on, since data can overtake the handshake.
@@ -267,7 +263,7 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
         recv_depth,
         buffer_size: (config.buffer_size as u32).min(largest_frame.max(sizing::MIN_BUFFER)),
         max_message_size: config.max_message_size as u32,
-        read_depth: reads.depth.min(read_depth as u8),
+        read_depth: sizing::servable_reads(reads.depth.min(read_depth as u8)),
         immediate: attributes.immediate_data && attributes.transport != Family::Iwarp,
     };
     Ok((terms, reads))

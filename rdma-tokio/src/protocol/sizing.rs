@@ -35,6 +35,12 @@ pub(crate) fn one_sided_slots(read_depth: u32) -> u32 {
     read_depth.max(1)
 }
 
+/// Older mlx5 kernels round the READs that they serve down to a power of two, and a READ beyond that
+/// ends the connection.
+pub(crate) fn servable_reads(read_depth: u8) -> u8 {
+    read_depth.checked_ilog2().map_or(0, |power| 1 << power)
+}
+
 pub(crate) fn send_slots(send_depth: u32, read_depth: u32) -> u32 {
     send_depth + CONTROL_SLOTS + one_sided_slots(read_depth)
 }

@@ -8,6 +8,7 @@ use super::{
 use crate::{
     Endpoint, Error, Result,
     manager::{Path, check_user_data, unexpected},
+    protocol::sizing,
     reactor::CmEvents,
 };
 use bytes::Bytes;
@@ -266,10 +267,9 @@ fn link(shared: &Shared, own: &Objects, id: &CmId, offer: Option<&Offer>) -> Lin
     round_reads_down(link)
 }
 
-/// Older mlx5 kernels round the responder's depth down to a power of two, and a READ beyond it ends
-/// the connection. The device holds back the READs that this end may not issue yet.
+/// The device holds back the READs that this end may not issue yet.
 fn round_reads_down(mut link: LinkSettings) -> LinkSettings {
-    link.initiator_depth = (link.initiator_depth.checked_ilog2()).map_or(0, |power| 1 << power);
+    link.initiator_depth = sizing::servable_reads(link.initiator_depth);
     link
 }
 

@@ -35,6 +35,15 @@ async fn each_value_is_the_smaller_of_both_ends_whoever_connects() {
 }
 
 #[tokio::test]
+async fn the_read_depth_is_a_power_of_two_whoever_connects() {
+    for (client, server) in [(3, 8), (8, 3)] {
+        let pair = pair_with(config().read_depth(client), config().read_depth(server)).await;
+        let depths = [pair.0, pair.1].map(|end| end.params().read_depth());
+        assert_eq!(depths, [2, 2]);
+    }
+}
+
+#[tokio::test]
 async fn every_mtu_carries_messages() {
     let server = endpoint(config());
     for bytes in [256, 512, 1024, 2048, 4096] {

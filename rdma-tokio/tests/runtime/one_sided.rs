@@ -85,20 +85,20 @@ async fn stalls_after(
 #[tokio::test]
 async fn long_transfers_keep_the_read_depth_in_flight() {
     let device = Profile::new().install();
-    let (client, server) = pair_of(on(&device).read_depth(3)).await;
+    let (client, server) = pair_of(on(&device).read_depth(4)).await;
     let grant = ok(server.grant(vec![0; 8 << 20], Rights::READ | Rights::WRITE)).await;
     let (token, data) = (grant.token(), pattern(8 << 20, 0));
     drop(ok(client.buffer(8 << 20)).await);
     device.hold_send_completions(true);
     let mut write = pin!(client.write(&token, 0, data.clone()));
-    stalls_after(&client, 3, &mut write).await;
+    stalls_after(&client, 4, &mut write).await;
     device.hold_send_completions(false);
     ok(write).await;
 
     let before = client.stats().one_sided_requests;
     device.hold_send_completions(true);
     let mut read = pin!(client.read(&token, 0, 8 << 20));
-    stalls_after(&client, before + 3, &mut read).await;
+    stalls_after(&client, before + 4, &mut read).await;
     device.hold_send_completions(false);
     assert!(ok(read).await == data);
 }
