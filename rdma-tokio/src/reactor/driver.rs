@@ -4,7 +4,7 @@ use super::{
     SharedQueue,
     source::{self, Source},
     spin::SpinPolicy,
-    surroundings::{AsyncFd, CompletionChannel, Handle, yield_now},
+    surroundings::{AsyncFd, CompletionChannel, Handle, is_single_threaded, yield_now},
 };
 use crate::{Config, Error, Result, WaitMode};
 use std::{
@@ -28,6 +28,7 @@ pub(super) fn spawn(
         queue,
         channel,
         armed: false,
+        single_threaded: is_single_threaded(runtime),
     };
     let (mode, policy) = (config.wait_mode, SpinPolicy::new(config.spin_time));
     runtime.spawn(async move {
@@ -48,6 +49,7 @@ struct Driver {
     channel: AsyncFd<Source<CompletionChannel>>,
     /// An event has been asked for and not yet read.
     armed: bool,
+    single_threaded: bool,
 }
 
 impl Driver {
@@ -105,6 +107,9 @@ impl Driver {
         };
         for _ in 0..polls {
             let polled = self.queue.poll();
+            if polled.woke && self.single_threaded && self.hand_over().await {
+                return Ok(());
+            }
             if polled.woke || polled.more {
                 break;
             }
@@ -113,6 +118,20 @@ impl Driver {
         // A task that was woken here waits in this worker's LIFO slot until the driver yields.
         yield_now().await;
         Ok(())
+    }
+
+    /// Goes to the back of the run queue, which unlike `yield_now` costs no system call, and says
+    /// whether the woken tasks are waiting again. One in `block_on` needs the real yield.
+    async fn hand_over(&self) -> bool {
+        let mut queued = false;
+        poll_fn(|cx| {
+            if std::mem::replace(&mut queued, true) {
+                return Poll::Ready(self.queue.all_came_back());
+            }
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await
     }
 
     // ANCHOR: drain

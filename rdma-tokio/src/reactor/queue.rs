@@ -12,7 +12,7 @@ use rdma_core::Completion;
 use std::{
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::{Wake, Waker},
 };
@@ -53,6 +53,9 @@ pub(crate) struct SharedQueue {
     has_deferred: AtomicBool,
     /// A task has yielded with work left, so the driver keeps its next turn short.
     busy_task: AtomicBool,
+    /// About how many of the tasks that were woken last have not come back to wait. It is a hint,
+    /// so a lost update does no harm.
+    away: AtomicUsize,
     driver: AtomicWaker,
     failure: OnceLock<Error>,
     completions: AtomicU64,
@@ -74,6 +77,7 @@ impl SharedQueue {
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
             busy_task: AtomicBool::new(false),
+            away: AtomicUsize::new(0),
             driver: AtomicWaker::new(),
             failure: OnceLock::new(),
             completions: AtomicU64::new(0),
@@ -96,12 +100,24 @@ impl SharedQueue {
     }
 
     /// Polls once for a task that is about to wait, which often saves the hand-off from the driver.
+    /// Of tasks that were woken together only the last polls, since it finds what the others would.
     #[inline]
     pub fn help(&self) {
+        let away = self.away.load(Ordering::Relaxed);
+        if away > 0 {
+            self.away.store(away - 1, Ordering::Relaxed);
+        }
+        if away > 1 {
+            return;
+        }
         let mut wakeups = Wakeups::default();
         if let Some(mut routing) = self.routing.try_lock() {
             self.dispatch(&mut routing, &mut wakeups);
         }
+    }
+
+    pub(super) fn all_came_back(&self) -> bool {
+        self.away.load(Ordering::Relaxed) == 0
     }
 
     /// Records that a task yields only because it has spent its cooperative budget.
@@ -171,6 +187,9 @@ impl SharedQueue {
                 Some(owner) => owner.complete(run, wakeups),
                 None => tracing::trace!(count = run.len(), "dropped stale completions"),
             }
+        }
+        if !wakeups.is_empty() {
+            self.away.store(wakeups.len(), Ordering::Relaxed);
         }
         count == BATCH
     }

@@ -6,3 +6,7 @@ pub(super) use parking_lot::Mutex;
 pub(super) use rdma_core::{CompletionChannel, CompletionQueue};
 pub(super) use std::sync::{OnceLock, atomic::AtomicBool};
 pub(super) use tokio::{io::unix::AsyncFd, runtime::Handle, task::yield_now};
+
+pub(super) fn is_single_threaded(runtime: &Handle) -> bool {
+    runtime.runtime_flavor() == tokio::runtime::RuntimeFlavor::CurrentThread
+}

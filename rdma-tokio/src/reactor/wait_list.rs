@@ -12,6 +12,10 @@ impl Wakeups {
         self.0.push(waker);
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

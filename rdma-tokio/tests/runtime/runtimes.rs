@@ -41,6 +41,30 @@ fn every_wait_mode_works_on_many_threads() {
     }
 }
 
+#[tokio::test]
+async fn a_tireless_dialogue_lets_timers_run() {
+    for mode in MODES {
+        let (client, server) = pair_of(config().wait_mode(mode)).await;
+        ok(client.feed("ball")).await;
+        // Starved timers would report nothing, so the players watch the clock themselves.
+        let started = std::time::Instant::now();
+        let players = [client, server].map(|end| {
+            tokio::spawn(async move {
+                while let Ok(Some(ball)) = end.recv().await {
+                    if started.elapsed() > DEADLINE || end.feed(ball).await.is_err() {
+                        break;
+                    }
+                }
+            })
+        });
+        tokio::time::sleep(A_WHILE).await;
+        for player in players {
+            assert!(!player.is_finished(), "{mode:?}");
+            player.abort();
+        }
+    }
+}
+
 #[test]
 fn a_connection_works_from_a_thread_outside_its_runtime() {
     let home = runtime(Builder::new_multi_thread());

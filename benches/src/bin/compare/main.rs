@@ -30,7 +30,7 @@ struct Flags {
     #[arg(short, long, default_value = "1")]
     gid_index: u8,
     /// How often each measurement is repeated
-    #[arg(long, default_value = "5", value_parser = positive::<usize>)]
+    #[arg(long, default_value = "9", value_parser = positive::<usize>)]
     rounds: usize,
     /// Multiplies the length of each measurement
     #[arg(long, default_value = "1")]

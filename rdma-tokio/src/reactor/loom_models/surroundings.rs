@@ -186,3 +186,7 @@ impl Handle {
 
 /// Other threads can run at any point anyway.
 pub async fn yield_now() {}
+
+pub fn is_single_threaded(_: &Handle) -> bool {
+    false
+}
