@@ -153,9 +153,11 @@ impl Outbox {
         }
         self.bytes -= frame.length - frame.messages * PACKED_PREFIX;
         self.taken += frame.messages as u64;
-        for message in self.queue.drain(..frame.messages) {
+        for message in self.queue.range(..frame.messages) {
             target.put_slice(&(message.len() as u16).to_be_bytes());
-            target.put_slice(&message);
+            target.put_slice(message);
         }
+        // Dropping a message is an atomic operation, which would wait for each copy's cache miss.
+        self.queue.drain(..frame.messages);
     }
 }

@@ -100,7 +100,7 @@ impl Driver {
     /// Polls until there is work for another task, or for a short while, and then lets others run.
     async fn take_turn(&mut self) -> Result<()> {
         self.attend()?;
-        let polls = if self.queue.take_busy_task() {
+        let polls = if self.queue.take_short_turn() {
             1
         } else {
             POLLS_PER_TURN

@@ -51,8 +51,8 @@ pub(crate) struct SharedQueue {
     routing: Mutex<Routing>,
     deferred: Mutex<Vec<Slot>>,
     has_deferred: AtomicBool,
-    /// A task has yielded with work left, so the driver keeps its next turn short.
-    busy_task: AtomicBool,
+    /// The turns that the driver keeps short, because a task has yielded with work left. A hint.
+    short_turns: AtomicUsize,
     /// About how many of the tasks that were woken last have not come back to wait. It is a hint,
     /// so a lost update does no harm.
     away: AtomicUsize,
@@ -76,7 +76,7 @@ impl SharedQueue {
             }),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
-            busy_task: AtomicBool::new(false),
+            short_turns: AtomicUsize::new(0),
             away: AtomicUsize::new(0),
             driver: AtomicWaker::new(),
             failure: OnceLock::new(),
@@ -103,11 +103,7 @@ impl SharedQueue {
     /// Of tasks that were woken together only the last polls, since it finds what the others would.
     #[inline]
     pub fn help(&self) {
-        let away = self.away.load(Ordering::Relaxed);
-        if away > 0 {
-            self.away.store(away - 1, Ordering::Relaxed);
-        }
-        if away > 1 {
+        if count_down(&self.away) > 1 {
             return;
         }
         let mut wakeups = Wakeups::default();
@@ -122,11 +118,12 @@ impl SharedQueue {
 
     /// Records that a task yields only because it has spent its cooperative budget.
     pub fn note_busy_task(&self) {
-        self.busy_task.store(true, Ordering::Relaxed);
+        // Tokio resumes the tasks that yielded in reverse, so the driver can get two turns in a row.
+        self.short_turns.store(2, Ordering::Relaxed);
     }
 
-    pub(super) fn take_busy_task(&self) -> bool {
-        self.busy_task.load(Ordering::Relaxed) && self.busy_task.swap(false, Ordering::Relaxed)
+    pub(super) fn take_short_turn(&self) -> bool {
+        count_down(&self.short_turns) > 0
     }
 
     /// Dispatches every completion that is in the queue now.
@@ -259,4 +256,14 @@ impl SharedQueue {
         // The owner's destructor runs after unlocking.
         let _owner = self.routing.lock().slots.release(slot);
     }
+}
+
+/// Takes one from a hint, without the cost of an atomic update, and gives what it was.
+#[inline]
+fn count_down(hint: &AtomicUsize) -> usize {
+    let count = hint.load(Ordering::Relaxed);
+    if count > 0 {
+        hint.store(count - 1, Ordering::Relaxed);
+    }
+    count
 }

@@ -12,9 +12,10 @@ pub(super) struct SpinPolicy {
     spin_time: Duration,
     /// Spinning goes on while this is above 0.
     score: u32,
+    /// Long sleeps count against this, but do not reset it: a busy machine always has a few.
     short_sleeps: u32,
-    /// The short sleeps in a row after which spinning is tried again. On one core sleeps are short
-    /// and yet spinning never pays, so every failed try doubles this.
+    /// The short sleeps after which spinning is tried again. On one core sleeps are short and yet
+    /// spinning never pays, so every failed try doubles this.
     patience: u32,
 }
 
@@ -50,8 +51,10 @@ impl SpinPolicy {
 
     pub fn record_sleep(&mut self, length: Duration) {
         // A sleep includes the wake-up that spinning would save, hence twice the spin time.
-        let short = length / 2 < self.spin_time;
-        self.short_sleeps = if short { self.short_sleeps + 1 } else { 0 };
+        self.short_sleeps = match length / 2 < self.spin_time {
+            true => self.short_sleeps + 1,
+            false => self.short_sleeps.saturating_sub(MISS_PENALTY),
+        };
         if self.short_sleeps >= self.patience {
             self.short_sleeps = 0;
             self.score = self.score.max(1);
@@ -90,6 +93,17 @@ mod tests {
     #[test]
     fn short_sleeps_on_one_core_rarely_spin() {
         assert!(spins(&mut SpinPolicy::new(SPIN), 10_000, SPIN / 2, false) < 20);
+    }
+
+    #[test]
+    fn a_few_long_sleeps_do_not_keep_a_busy_queue_from_spinning_again() {
+        let mut policy = SpinPolicy::new(SPIN);
+        spins(&mut policy, 10_000, SPIN / 2, false);
+        for _ in 0..20 {
+            spins(&mut policy, 99, SPIN / 2, true);
+            spins(&mut policy, 1, SPIN * 20, false);
+        }
+        assert_eq!(spins(&mut policy, 99, SPIN / 2, true), 99);
     }
 
     #[test]
