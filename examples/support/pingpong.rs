@@ -118,7 +118,8 @@ impl Flags {
             .map(|index| (index % PERIOD) as u8)
             .collect();
         Payloads {
-            pattern,
+            // Like the buffer of a C program, it lasts, so messages need no reference count.
+            pattern: Vec::leak(pattern),
             size: self.size,
             check_contents: self.chk,
         }
@@ -168,15 +169,16 @@ const PERIOD: usize = 251;
 /// Messages whose contents differ from one iteration to the next.
 #[derive(Clone, Debug)]
 pub struct Payloads {
-    pattern: Bytes,
+    pattern: &'static [u8],
     size: usize,
     check_contents: bool,
 }
 
 impl Payloads {
     /// The message of this iteration.
+    #[inline]
     pub fn get(&self, iteration: u64) -> Bytes {
-        self.pattern.slice(self.range(iteration))
+        Bytes::from_static(&self.pattern[self.range(iteration)])
     }
 
     /// Passes on what `recv` gave, if it is the message of this iteration.

@@ -130,20 +130,26 @@ impl Connection {
     /// Admits a message to the outgoing queue, and waits only while that is full.
     ///
     /// What is fed goes out at the latest when it fills a frame, on [`flush`](Self::flush), or when
-    /// this task yields. Small messages that queue up share one work request. When an answer follows, this is
-    /// faster than [`send`](Self::send), which also has to be woken for the completion.
+    /// this task yields. Small messages that queue up share one work request. When an answer
+    /// follows, this is faster than [`send`](Self::send), which has to be woken for the completion.
     ///
     /// # Errors
     /// As for [`send`](Self::send).
     ///
     /// # Cancel safety
     /// If the future is dropped before it resolves, nothing is sent.
-    pub async fn feed(&self, message: impl Into<Bytes>) -> Result<()> {
-        let message = message.into();
-        self.shared.check_length(&message)?;
-        self.shared
-            .when(Awaited::Room, |state| self.shared.feed(state, message))
-            .await
+    #[inline]
+    pub fn feed(&self, message: impl Into<Bytes>) -> impl Future<Output = Result<()>> {
+        // This and `recv` are not `async fn`, whose body is not inlined into the caller's loop.
+        let (shared, message) = (&*self.shared, message.into());
+        let awaited = match shared.fits(&message) {
+            true => Awaited::Room,
+            false => Awaited::Nothing,
+        };
+        shared.when(awaited, move |state| {
+            shared.check_length(&message)?;
+            shared.feed(state, message)
+        })
     }
 
     /// Resolves when every message admitted so far has completed.
@@ -168,8 +174,9 @@ impl Connection {
     ///
     /// # Cancel safety
     /// Dropping the future loses no message.
-    pub async fn recv(&self) -> Result<Option<Bytes>> {
-        self.shared.when(Awaited::Message, State::receive).await
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Bytes>>> {
+        self.shared.when(Awaited::Message, State::receive)
     }
 
     /// Ends this direction behind all admitted messages, and resolves when the peer's runtime has

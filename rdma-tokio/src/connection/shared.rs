@@ -160,12 +160,16 @@ impl Shared {
     }
 
     #[inline]
+    pub(super) fn fits(&self, message: &Bytes) -> bool {
+        message.len() <= self.identity.max_message_size
+    }
+
+    #[inline]
     pub(super) fn check_length(&self, message: &Bytes) -> Result<()> {
-        let (length, limit) = (message.len(), self.identity.max_message_size);
-        if length > limit {
-            return Err(too_long(length, limit));
+        match self.fits(message) {
+            true => Ok(()),
+            false => Err(too_long(message.len(), self.identity.max_message_size)),
         }
-        Ok(())
     }
 
     /// Admits a message that goes out when its frame fills or when this task yields.

@@ -10,6 +10,8 @@ use std::io;
 /// What a task can wait for. Each also ends with the connection's failure, except `Released`.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Awaited {
+    /// For a call that is going to be refused.
+    Nothing,
     /// The handshake's last step.
     Ready,
     /// A message or the end of the stream.
@@ -84,6 +86,7 @@ impl State {
     pub fn has(&self, awaited: Awaited) -> bool {
         let session = &self.session;
         let reached = match awaited {
+            Awaited::Nothing => true,
             Awaited::Ready => session.is_ready(),
             Awaited::Message => session.has_message() || session.answered_end(),
             Awaited::Room => session.has_room() || session.is_closing(),
