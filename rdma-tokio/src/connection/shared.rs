@@ -126,6 +126,9 @@ impl Shared {
         if locked.state.has(awaited) {
             return Poll::Ready(locked);
         }
+        if locked.state.rhythm.take_unanswered() {
+            self.identity.queue.note_busy_task();
+        }
         locked.waiters.join(ticket, awaited, cx.waker());
         Poll::Pending
     }

@@ -251,6 +251,7 @@ impl State {
         if self.failure.is_some() || self.session.peer_stopped() {
             return Err(self.send_error());
         }
+        self.rhythm.sent();
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += message.len() as u64;
         self.session.admit(message);

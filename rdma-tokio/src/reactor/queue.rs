@@ -51,7 +51,7 @@ pub(crate) struct SharedQueue {
     routing: Mutex<Routing>,
     deferred: Mutex<Vec<Slot>>,
     has_deferred: AtomicBool,
-    /// The turns that the driver keeps short, because a task has yielded with work left. A hint.
+    /// The turns that the driver keeps short, because another task has work to do. A hint.
     short_turns: AtomicUsize,
     /// About how many of the tasks that were woken last have not come back to wait. It is a hint,
     /// so a lost update does no harm.
@@ -116,7 +116,7 @@ impl SharedQueue {
         self.away.load(Ordering::Relaxed) == 0
     }
 
-    /// Records that a task yields only because it has spent its cooperative budget.
+    /// Records that a task is ready to run, so that the driver does not keep it waiting by spinning.
     pub fn note_busy_task(&self) {
         // Tokio resumes the tasks that yielded in reverse, so the driver can get two turns in a row.
         self.short_turns.store(2, Ordering::Relaxed);
