@@ -49,6 +49,26 @@ async fn round_trips_that_race_with_arming_never_stall() {
     bounded(echo).await.unwrap();
 }
 
+#[tokio::test]
+async fn a_task_that_is_handed_a_message_runs_before_the_driver_spins() {
+    let rig = Rig::new(config().wait_mode(rdma_tokio::WaitMode::Poll));
+    let (near, far) = rig.pair().await;
+    let device = Arc::new(rig.near_device);
+    let polls = move || device.counters().polls;
+    let ((handed, mut taken), polls_so_far) =
+        (tokio::sync::mpsc::unbounded_channel(), polls.clone());
+    let worker = parked(async move { taken.recv().await.map(|before| polls() - before) }).await;
+    let _reader = parked(async move {
+        while let Ok(Some(_)) = near.recv().await {
+            handed.send(polls_so_far()).unwrap();
+        }
+    })
+    .await;
+    bounded(far.send("work")).await.unwrap();
+    let polls_between = bounded(worker).await.unwrap().unwrap();
+    assert!(polls_between < 8, "{polls_between} polls");
+}
+
 /// A poll takes 32 completions. The queue here is filled while its driver cannot run.
 #[tokio::test]
 async fn ten_batches_behind_one_event_are_all_delivered() {
