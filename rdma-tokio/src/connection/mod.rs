@@ -67,7 +67,7 @@ impl Connection {
     /// Starts the supervisor of a transport that has been established or accepted, and waits for
     /// the handshake's last step.
     pub(crate) async fn open(
-        transport: DropInBackground<Transport>,
+        mut transport: DropInBackground<Transport>,
         role: Role,
         peer_data: Bytes,
     ) -> Result<Self> {
@@ -77,7 +77,8 @@ impl Connection {
             .expect("establishing or accepting starts it");
         let (shared, params) = (started.shared.clone(), started.params.clone());
         let (local_addr, windows) = (started.local_addr, started.windows.clone());
-        let supervisor = supervisor::supervise(transport, shared.clone(), role);
+        let watched = shared.clone();
+        let supervisor = async move { supervisor::supervise(&mut transport, &watched, role).await };
         let runtime = shared.identity.adapter.blocking.runtime();
         runtime.spawn(supervisor.instrument(shared.identity.span.clone()));
         let details = Box::new(Details {

@@ -6,27 +6,24 @@ use super::{
     data_path::Pace,
     state::{Awaited, peer_gone},
 };
-use crate::{Error, Result, protocol::Role, reactor::DropInBackground};
+use crate::{Error, Result, protocol::Role};
 use rdma_core::CmEventKind;
-use std::{io, pin::pin, sync::Arc, time::Duration};
+use std::{io, pin::pin, time::Duration};
 use tokio::time::sleep;
 
 /// How long an acceptor waits for the handshake's last message once data has overtaken it.
 const CONFIRMATION_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) async fn supervise(
-    mut transport: DropInBackground<Transport>,
-    shared: Arc<Shared>,
-    role: Role,
-) {
+/// Every idle connection holds this future, so it borrows, and boxes the timers that seldom run.
+pub(super) async fn supervise(transport: &mut Transport, shared: &Shared, role: Role) {
     let cause = tokio::select! {
         biased;
         () = shared.when(Awaited::Ending, |_| ()) => {
             Error::new(io::ErrorKind::NotConnected, "this end dropped the connection")
         }
-        Err(cause) = follow_events(&mut transport, &shared, role) => cause,
-        cause = close_when_dropped(&shared) => cause,
-        Some(cause) = keep_alive(&shared) => cause,
+        Err(cause) = follow_events(transport, shared, role) => cause,
+        cause = close_when_dropped(shared) => cause,
+        Some(cause) = keep_alive(shared) => cause,
     };
     // What the peer sent before it went is still to be read.
     shared.identity.queue.drain();
@@ -37,7 +34,7 @@ async fn follow_events(transport: &mut Transport, shared: &Shared, role: Role) -
     let mut unconfirmed = role == Role::Acceptor;
     let mut overdue = pin!(async {
         shared.when(Awaited::Ready, |_| ()).await;
-        sleep(CONFIRMATION_GRACE).await;
+        Box::pin(sleep(CONFIRMATION_GRACE)).await;
     });
     loop {
         tokio::select! {
@@ -69,7 +66,7 @@ async fn close_when_dropped(shared: &Shared) -> Error {
         state.pump(Pace::Everything);
     });
     let deadline = shared.identity.adapter.config.close_timeout;
-    sleep(deadline).await;
+    Box::pin(sleep(deadline)).await;
     Error::new(
         io::ErrorKind::TimedOut,
         format!("the peer took no close within {deadline:?}"),

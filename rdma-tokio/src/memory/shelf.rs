@@ -12,6 +12,8 @@ const PAGE: usize = 4096;
 const FIRST_BLOCK: usize = 272 << 10;
 const FIRST_BLOCK_BUFFERS: usize = 8;
 const LARGEST_BLOCK: usize = 1 << 20;
+/// The unused part of the latest block is pinned too, so small buffers come in small blocks.
+const MOST_BUFFERS: usize = 63;
 
 struct Stocked {
     block: Block,
@@ -116,7 +118,7 @@ impl Shelf {
     fn next_block(&self, stock: &Stock) -> usize {
         let first = FIRST_BLOCK.min(self.buffer_bytes.saturating_mul(FIRST_BLOCK_BUFFERS));
         let buffers = (stock.bytes / 4).clamp(first, LARGEST_BLOCK) / self.buffer_bytes;
-        (buffers.max(1) * self.buffer_bytes).next_multiple_of(PAGE)
+        (buffers.clamp(1, MOST_BUFFERS) * self.buffer_bytes).next_multiple_of(PAGE)
     }
 
     fn add(&self, stock: &mut Stock, block: Block) {

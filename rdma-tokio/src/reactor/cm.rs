@@ -2,6 +2,7 @@
 
 use super::source;
 use crate::{Error, Result, protocol::handshake::Refusal};
+use futures::{StreamExt, channel::mpsc};
 use parking_lot::Mutex;
 use rdma_core::{CmChannel, CmEventKind, CmId, Offer, Provider};
 use std::{
@@ -9,10 +10,7 @@ use std::{
     sync::{Arc, Weak},
     task::{Context, Poll},
 };
-use tokio::{
-    runtime::Handle,
-    sync::mpsc::{self, error::TrySendError},
-};
+use tokio::runtime::Handle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// More than a connection has in its whole life.
@@ -25,9 +23,13 @@ pub(crate) enum CmStep {
     Other(CmEventKind),
 }
 
+/// Every connection has one, and tokio's channel is several times as large. The sender is shared,
+/// since each clone would add to the capacity.
+type Route = Arc<Mutex<mpsc::Sender<CmStep>>>;
+
 pub(crate) struct CmRouter {
     channel: CmChannel,
-    routes: Mutex<Result<HashMap<u64, mpsc::Sender<Box<CmStep>>>>>,
+    routes: Mutex<Result<HashMap<u64, Route>>>,
     _stop: DropGuard,
 }
 
@@ -75,9 +77,10 @@ impl CmRouter {
     }
 
     fn subscribe(self: &Arc<Self>, id: &CmId, capacity: usize) -> CmEvents {
-        let (sender, receiver) = mpsc::channel(capacity);
+        // The sender brings one slot of its own.
+        let (sender, receiver) = mpsc::channel(capacity.saturating_sub(1));
         if let Ok(routes) = &mut *self.routes.lock() {
-            routes.insert(id.id(), sender);
+            routes.insert(id.id(), Arc::new(Mutex::new(sender)));
         }
         CmEvents {
             router: self.clone(),
@@ -100,10 +103,10 @@ impl CmRouter {
             .as_ref()
             .ok()
             .and_then(|routes| routes.get(&id).cloned());
-        match route.map(|route| route.try_send(Box::new(step))) {
+        match route.map(|route| route.lock().try_send(step)) {
             Some(Ok(())) => {}
-            Some(Err(TrySendError::Full(step))) => {
-                let CmStep::Request(request, ..) = *step else {
+            Some(Err(refused)) if refused.is_full() => {
+                let CmStep::Request(request, ..) = refused.into_inner() else {
                     return;
                 };
                 // The peer then tries again, unless it is gone.
@@ -139,18 +142,14 @@ impl Drop for RouterTask {
 pub(crate) struct CmEvents {
     router: Arc<CmRouter>,
     id: u64,
-    /// Boxed, because a channel allocates room for 32 at once, and every connection has one.
-    receiver: mpsc::Receiver<Box<CmStep>>,
+    receiver: mpsc::Receiver<CmStep>,
 }
 
 impl CmEvents {
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmStep>> {
         let cause = || self.router.routes.lock().as_ref().err().cloned();
-        let step = self.receiver.poll_recv(cx);
-        step.map(|step| {
-            step.map(|step| *step)
-                .ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone))
-        })
+        let step = self.receiver.poll_next_unpin(cx);
+        step.map(|step| step.ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone)))
     }
 
     /// The next event of an id that does not listen.

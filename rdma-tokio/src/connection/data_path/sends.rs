@@ -80,10 +80,7 @@ impl Sends {
                 Some(queue) => Guarantee::Global(TurnTaker::new(queue, resume)),
                 None => Guarantee::Own(shelves.small.take()?, 0),
             },
-            prefixes: adapter
-                .pool
-                .shelf((slots * 8).next_power_of_two().max(512))
-                .take()?,
+            prefixes: adapter.pool.shelf((slots * 8).next_power_of_two()).take()?,
             immediate: params.terms.immediate,
             inline_limit: params.inline_limit() as usize,
             gathers: params.requested().send_segments > 1,
