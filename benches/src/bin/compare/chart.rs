@@ -91,6 +91,7 @@ fn draw(
         .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 15))
         .x_labels(SIZES.len())
+        .y_labels(6)
         .x_label_formatter(&|&bits| {
             format!(
                 "{} {}",

@@ -7,7 +7,7 @@ use super::{
     post::{Ending, Work},
     stores::Chooser,
     timing::{retry_limit, rnr_limit},
-    wire::{BROKEN_RECEIVE, Wire},
+    wire::{BROKEN_RECEIVE, PIECE, Wire},
 };
 use crate::{
     Access, Status,
@@ -174,8 +174,7 @@ impl Engine {
 
     #[inline]
     fn transmit(&mut self, wire: &mut Wire) -> Result<(), Failure> {
-        // A consumer that keeps up must not keep the caller here.
-        let enough = wire.produced(Lane::Requests) + RING as u64;
+        let start = wire.produced(Lane::Requests);
         while self.requester.has_unsent(&self.sends) {
             let going = match self.requester.going.take() {
                 Some(going) => going,
@@ -197,7 +196,7 @@ impl Engine {
                     }
                 },
             };
-            if !self.stream_request(wire, going, enough)? {
+            if !self.stream_request(wire, going, start)? {
                 let position = wire.produced(Lane::Requests);
                 if std::mem::replace(&mut self.requester.full_at, position) != position {
                     wire.owe(Need::Action);
@@ -274,13 +273,14 @@ impl Engine {
         }
     }
 
-    /// Copies the next request to the ring, and says whether all of it is there.
+    /// Copies the next request to the ring, which was at `start` when this batch began, and says
+    /// whether all of it is there.
     #[inline]
     fn stream_request(
         &mut self,
         wire: &mut Wire,
         mut going: Going,
-        enough: u64,
+        start: u64,
     ) -> Result<bool, Failure> {
         let reliable = self.is_reliable();
         let work = &mut self.sends[self.requester.sent];
@@ -291,8 +291,9 @@ impl Engine {
         };
         while going.bytes < frame.span() {
             let space = wire.reserve(Lane::Requests, frame.span() - going.bytes)?;
-            let Some((space, length)) = space.filter(|_| wire.produced(Lane::Requests) < enough)
-            else {
+            let written = (wire.produced(Lane::Requests) - start) as usize;
+            // A consumer that keeps up must not keep the caller here.
+            let Some((space, length)) = space.filter(|_| written < RING) else {
                 self.requester.going = Some(going);
                 return Ok(false);
             };
@@ -307,6 +308,10 @@ impl Engine {
             });
             wire.produce(Lane::Requests, length, owed);
             going.bytes += length;
+            // A sleeping peer is woken after the first piece, so that both ends copy at once.
+            if owed == Need::Notice && written < PIECE && written + length >= PIECE {
+                wire.settle();
+            }
         }
         let end = wire.produced(Lane::Requests);
         work.ending = if work.header.verb.has_response() {
