@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use rdma_examples::{
     pair,
-    pingpong::{Flags, Latencies},
+    pingpong::{Flags, Latencies, Payloads},
 };
 use rdma_tokio::{Bytes, Connection, Endpoint};
 use std::{process::ExitCode, time::Instant};
@@ -18,8 +18,8 @@ use tokio::task::JoinSet;
 
 // ANCHOR: ping
 /// The client: sends a message, waits for it to come back, and times that.
-async fn ping(connection: &Connection, flags: &Flags) -> Result<Latencies> {
-    let (payloads, mut latencies) = (flags.payloads(), Latencies::default());
+async fn ping(connection: &Connection, payloads: Payloads, flags: &Flags) -> Result<Latencies> {
+    let mut latencies = Latencies::default();
     let mut previous = Instant::now();
     for iteration in 0..flags.iters {
         if let Some(pause) = flags.pause {
@@ -37,8 +37,7 @@ async fn ping(connection: &Connection, flags: &Flags) -> Result<Latencies> {
 
 // ANCHOR: pong
 /// The server: sends every message back.
-async fn pong(connection: &Connection, flags: &Flags) -> Result<()> {
-    let payloads = flags.payloads();
+async fn pong(connection: &Connection, payloads: Payloads, flags: &Flags) -> Result<()> {
     for iteration in 0..flags.iters {
         let message = payloads.check(iteration, connection.recv().await?)?;
         put(connection, message, flags).await?;
@@ -60,8 +59,7 @@ async fn put(connection: &Connection, message: Bytes, flags: &Flags) -> rdma_tok
 
 // ANCHOR: stream
 /// The client with `--stream`: `feed` does not wait for completions, so messages share frames.
-async fn pour(connection: &Connection, flags: &Flags) -> Result<()> {
-    let payloads = flags.payloads();
+async fn pour(connection: &Connection, payloads: Payloads, flags: &Flags) -> Result<()> {
     for iteration in 0..flags.iters {
         connection.feed(payloads.get(iteration)).await?;
     }
@@ -73,8 +71,7 @@ async fn pour(connection: &Connection, flags: &Flags) -> Result<()> {
 }
 
 /// The server with `--stream`: takes every message, and then says so.
-async fn drink(connection: &Connection, flags: &Flags) -> Result<()> {
-    let payloads = flags.payloads();
+async fn drink(connection: &Connection, payloads: Payloads, flags: &Flags) -> Result<()> {
     for iteration in 0..flags.iters {
         payloads.check(iteration, connection.recv().await?)?;
     }
@@ -112,16 +109,17 @@ async fn connect(
 /// Runs every connection in a task of its own, reports, and closes.
 async fn measure(connections: Vec<Connection>, flags: &Flags) -> Result<()> {
     flags.print_params(connections[0].params());
+    let payloads = flags.payloads();
     let (mut tasks, started) = (JoinSet::new(), Instant::now());
     for connection in connections {
         let flags = flags.clone();
         tasks.spawn(async move {
             let mut latencies = Latencies::default();
             match (flags.is_server(), flags.stream) {
-                (false, false) => latencies = ping(&connection, &flags).await?,
-                (true, false) => pong(&connection, &flags).await?,
-                (false, true) => pour(&connection, &flags).await?,
-                (true, true) => drink(&connection, &flags).await?,
+                (false, false) => latencies = ping(&connection, payloads, &flags).await?,
+                (true, false) => pong(&connection, payloads, &flags).await?,
+                (false, true) => pour(&connection, payloads, &flags).await?,
+                (true, true) => drink(&connection, payloads, &flags).await?,
             }
             anyhow::Ok((connection, latencies, started.elapsed()))
         });

@@ -112,7 +112,7 @@ impl Flags {
         self.port.unwrap_or(if self.pair { 0 } else { 18515 })
     }
 
-    /// What the connections send.
+    /// What the connections send. Its memory is never freed, so make it once.
     pub fn payloads(&self) -> Payloads {
         let pattern = (0..self.size + PERIOD)
             .map(|index| (index % PERIOD) as u8)
@@ -167,7 +167,7 @@ impl Flags {
 const PERIOD: usize = 251;
 
 /// Messages whose contents differ from one iteration to the next.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Payloads {
     pattern: &'static [u8],
     size: usize,
