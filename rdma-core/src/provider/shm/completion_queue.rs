@@ -197,10 +197,6 @@ impl CompletionQueueOps for CompletionQueue {
         if queue.capacity as usize - room < completions.len() || room == 0 {
             queue.gather();
         }
-        // Only a poll that follows an arming needs the lock to see that nothing has come.
-        if queue.room() == queue.capacity as usize && !queue.armed.load(Relaxed) {
-            return Ok(0);
-        }
         let mut entries = queue.entries.lock();
         if entries.overrun {
             return Err(io::Error::other("it has overrun"));
