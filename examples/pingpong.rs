@@ -148,27 +148,21 @@ async fn measure(connections: Vec<Connection>, flags: &Flags) -> Result<()> {
 
 async fn run(flags: &Flags) -> Result<()> {
     let endpoint = Endpoint::new(flags.config()?)?;
+    let client = async |host: &str, port| {
+        measure(connect(&endpoint, flags, (host, port)).await?, flags).await
+    };
     if flags.is_server() {
         measure(accept(&endpoint, flags).await?, flags).await
     } else if let Some(host) = &flags.host {
-        let host = host.trim_matches(['[', ']', ' ']);
-        measure(
-            connect(&endpoint, flags, (host, flags.port())).await?,
-            flags,
-        )
-        .await
+        client(host.trim_matches(['[', ']', ' ']), flags.port()).await
     } else {
         // An unspecified address means this host: loopback on shm, or an adapter's own address.
         let server = pair::Server::start().await?;
         let host = flags
             .source
             .map_or("0.0.0.0".into(), |source| source.to_string());
-        measure(
-            connect(&endpoint, flags, (&host, server.address.port())).await?,
-            flags,
-        )
-        .await?;
-        server.finish().await
+        let outcome = client(&host, server.address.port()).await;
+        server.finish(outcome).await
     }
 }
 

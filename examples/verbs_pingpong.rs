@@ -142,21 +142,9 @@ impl End {
     // ANCHOR_END: bounce
 }
 
-async fn run(flags: &Flags) -> Result<()> {
-    let port = Port::open(&Endpoint::new(flags.config()?)?).await?;
-    flags.check_port(&port)?;
-    let mut end = End::create(port, flags).await?;
+/// Trades addresses with the peer, bounces, and reports.
+async fn measure(mut end: End, mut exchange: Exchange, flags: &Flags) -> Result<()> {
     let own: Vec<_> = end.queue_pairs.iter().map(QueuePair::address).collect();
-
-    let mut child = None;
-    let mut exchange = match &flags.host {
-        _ if flags.is_server() => Exchange::accept(flags).await?,
-        Some(host) => Exchange::connect(host, flags.port(), flags).await?,
-        None => {
-            let server = child.insert(pair::Server::start().await?);
-            Exchange::connect("127.0.0.1", server.address.port(), flags).await?
-        }
-    };
     print_addresses("local address: ", &own);
     // ANCHOR: exchange
     // The server connects before it answers, so it is ready for the client's first message.
@@ -176,9 +164,22 @@ async fn run(flags: &Flags) -> Result<()> {
     let started = Instant::now();
     end.bounce(flags).await?;
     flags.print_report(started.elapsed());
-    match child {
-        Some(server) => server.finish().await,
-        None => Ok(()),
+    Ok(())
+}
+
+async fn run(flags: &Flags) -> Result<()> {
+    let port = Port::open(&Endpoint::new(flags.config()?)?).await?;
+    flags.check_port(&port)?;
+    let end = End::create(port, flags).await?;
+    if flags.is_server() {
+        measure(end, Exchange::accept(flags).await?, flags).await
+    } else if let Some(host) = &flags.host {
+        let exchange = Exchange::connect(host, flags.port(), flags).await?;
+        measure(end, exchange, flags).await
+    } else {
+        let server = pair::Server::start().await?;
+        let exchange = Exchange::connect("127.0.0.1", server.address.port(), flags).await?;
+        server.finish(measure(end, exchange, flags).await).await
     }
 }
 

@@ -22,7 +22,9 @@ pub fn exit_status(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    eprintln!("error: {error:#}");
+    // In one write, since the two ends of a pair share standard error.
+    let line = format!("error: {error:#}\n");
+    eprint!("{line}");
     ExitCode::FAILURE
 }
 

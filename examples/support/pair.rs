@@ -5,13 +5,16 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use std::{io::Read, net::SocketAddr, process::Stdio};
+use std::{io::Read, net::SocketAddr, process::Stdio, time::Duration};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, ChildStdin, Command},
+    time::timeout,
 };
 
 const CHILD: &str = "RDMA_EXAMPLES_PAIR_SERVER";
+/// How long a copy whose client has failed may take to end by itself.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// Whether this process is the copy, which has the same arguments and must serve.
 pub fn is_server() -> bool {
@@ -70,15 +73,19 @@ impl Server {
         self.child.id()
     }
 
-    /// Sends it Ctrl-C, and then waits like [`finish`](Self::finish).
-    pub async fn interrupt(self) -> Result<()> {
+    /// Sends it Ctrl-C.
+    pub fn interrupt(&self) -> Result<()> {
         let id = self.id().context("the server has ended")?;
-        kill(Pid::from_raw(id.try_into()?), Signal::SIGINT)?;
-        self.finish().await
+        Ok(kill(Pid::from_raw(id.try_into()?), Signal::SIGINT)?)
     }
 
-    /// Waits for it to end, which it must do with success.
-    pub async fn finish(mut self) -> Result<()> {
+    /// Waits for it to end after its client has, and succeeds if both did.
+    pub async fn finish(mut self, client: Result<()>) -> Result<()> {
+        if client.is_err() {
+            // A server that fails hangs up first, and prints the cause after that.
+            let _ = timeout(GRACE, self.child.wait()).await;
+            return client;
+        }
         let status = self.child.wait().await?;
         ensure!(status.success(), "the server ended with {status}");
         Ok(())

@@ -44,8 +44,9 @@ impl Placement {
         let Some(host) = &self.host else {
             // An unspecified address means this host: loopback on shm, or an adapter's own address.
             let server = pair::Server::start().await?;
-            client(&format!("0.0.0.0:{}", server.address.port())).await?;
-            return server.interrupt().await;
+            let outcome = client(&format!("0.0.0.0:{}", server.address.port())).await;
+            server.interrupt()?;
+            return server.finish(outcome).await;
         };
         let (host, port) = (host.trim_matches(['[', ']', ' ']), self.port());
         match host.contains(':') {
