@@ -179,12 +179,14 @@ async fn a_task_on_another_runtime_is_woken_when_the_endpoints_runtime_goes() {
     let _turn = machine::share().await;
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    // A peer on the same runtime could go first, which would be a second true cause.
+    let survivor = endpoint(config());
     let owner = std::thread::spawn(move || {
         process::runtime(0).block_on(async {
             let server = endpoint(config());
             let listener = server.listen("0.0.0.0:0").await.unwrap();
             sender
-                .send((connect(&server, &server).await, listener, server))
+                .send((connect(&server, &survivor).await, listener, server))
                 .unwrap();
             let _ = stopped.await;
         });
