@@ -33,6 +33,8 @@ pub struct DeviceAttributes {
     pub max_queue_depth: u32,
     /// The most segments in one work request.
     pub max_segments: u32,
+    /// The most bytes in a request that is not [signalled](crate::SendRequest::signaled).
+    pub max_unsignaled_length: u32,
     /// The most entries in one completion queue.
     pub max_cq_entries: u32,
     /// The most receives in a shared receive queue; 0 without them.

@@ -92,7 +92,8 @@ pub struct SendRequest<'a> {
     /// The local memory.
     pub segments: &'a [Segment],
     /// Whether success gives a completion; failure always does. A send queue slot is free only
-    /// once a completion for it or for a later request has been polled.
+    /// once a completion for it or for a later request has been polled. A request longer than
+    /// [`max_unsignaled_length`](crate::DeviceAttributes::max_unsignaled_length) must be signalled.
     pub signaled: bool,
     /// Whether the data is copied during the post. For sends and WRITEs within
     /// [`Capacity::inline`](crate::Capacity::inline).

@@ -64,6 +64,25 @@ fn a_bad_request_stops_a_chain_and_spares_the_connection() {
 }
 
 #[test]
+fn an_unsignalled_send_is_refused_only_above_the_devices_limit() {
+    let (client, server) = pair();
+    let limit = client.host.device.attributes().max_unsignaled_length;
+    for length in [4095, 4096] {
+        let segments = [client.segment(0, length as usize)];
+        let mut request = SendRequest::new(1, SEND, &segments);
+        request.signaled = false;
+        if length > limit {
+            assert_refused(client.post_all(&[request]), ErrorKind::InvalidInput);
+            continue;
+        }
+        server.receive(1, &[server.segment(0, 4096)]);
+        client.post_all(&[request]).unwrap();
+        assert_eq!(server.succeeds(1).length, length);
+    }
+    client.exchange(&server, 4096);
+}
+
+#[test]
 fn a_send_before_the_connection_is_refused_and_never_runs() {
     let (connector, acceptor) = (Plan::new(), Plan::new());
     let listener = acceptor.listen();

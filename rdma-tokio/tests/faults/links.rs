@@ -60,6 +60,27 @@ async fn loss_and_reordering_change_no_byte() {
     .await;
 }
 
+/// On iWARP a send completes while its packets are still on the link, and its buffer is used again.
+#[tokio::test]
+async fn a_long_link_changes_no_byte() {
+    if !machine::is_virtual() {
+        return eprintln!("not run: only the virtual machine's link can delay packets");
+    }
+    with_link(async {
+        let link = Link::new(config().retry_count(7));
+        let (near, far) = link.pair().await;
+        link.impair("delay 20ms").await;
+        let series = async {
+            tokio::join!(
+                send_series(&near, 300, 5000),
+                expect_series(&far, 300, 5000)
+            )
+        };
+        bounded(series).await.0.unwrap();
+    })
+    .await;
+}
+
 /// A retry count of 7 is for ever on some devices, and on iWARP sends into silence succeed.
 #[tokio::test]
 async fn a_black_hole_is_reported_within_the_keepalive_time_whatever_the_connection_does() {

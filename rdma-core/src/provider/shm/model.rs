@@ -41,6 +41,7 @@ impl Model {
             max_queue_depth: MAX_QUEUE_DEPTH,
             max_segments: 16,
             max_cq_entries: 1 << 22,
+            max_unsignaled_length: u32::MAX,
             max_srq_depth: MAX_QUEUE_DEPTH,
             max_initiator_depth: 16,
             max_responder_resources: 16,

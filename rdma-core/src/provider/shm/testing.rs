@@ -102,11 +102,13 @@ impl Profile {
     }
 
     /// Follows iWARP: the connector sends first, there is no RNR retry, a READ's destination needs
-    /// remote write, and private data is not padded. It lacks immediate data, atomics, windows, UC,
-    /// UD and the last-receive event, and is [pinning](Self::pinning).
+    /// remote write, private data is not padded, and a request of 4 KiB must be signalled. It lacks
+    /// immediate data, atomics, windows, UC, UD and the last-receive event, and is
+    /// [pinning](Self::pinning).
     pub fn iwarp(self) -> Self {
         self.pinning().attributes(|limits| {
             limits.transport = Transport::Iwarp;
+            limits.max_unsignaled_length = 4095;
             limits.immediate_data = false;
             limits.atomics = false;
             limits.memory_windows = false;

@@ -19,6 +19,9 @@ const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
 /// error: a queue that lands there fails, and so does each retry. A completion queue of this many
 /// entries takes 1 MiB, and so covers that offset.
 const SPACER_ENTRIES: c_int = 1 << 15;
+/// Soft-iWARP lends TCP the pages of an unsignalled request of a page or more, and TCP goes on
+/// reading them after a later request has completed.
+const SOFT_IWARP_UNSIGNALED: u32 = 4095;
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -183,6 +186,10 @@ fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) ->
         max_queue_pairs: count(limits.max_qp),
         max_queue_depth: count(limits.max_qp_wr),
         max_segments: count(limits.max_sge),
+        max_unsignaled_length: match is_soft_iwarp(limits) {
+            true => SOFT_IWARP_UNSIGNALED,
+            false => u32::MAX,
+        },
         max_cq_entries: count(limits.max_cqe),
         max_srq_depth: match limits.max_srq {
             0 => 0,

@@ -142,6 +142,10 @@ pub(super) fn send_request(
         },
         ..Default::default()
     };
+    if !request.signaled {
+        let limit = context.attributes.max_unsignaled_length;
+        at_most("the size of an unsignalled request", bytes, limit.into())?;
+    }
     if request.inline {
         use Operation::{Send, SendTo, Write};
         if !matches!(

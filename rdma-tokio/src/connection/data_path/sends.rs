@@ -66,6 +66,7 @@ pub(in crate::connection) struct Sends {
     prefixes: Lease,
     immediate: bool,
     inline_limit: usize,
+    longest_unsignaled: usize,
     gathers: bool,
     stall: Option<Stall>,
 }
@@ -83,6 +84,7 @@ impl Sends {
             prefixes: adapter.pool.shelf((slots * 8).next_power_of_two()).take()?,
             immediate: params.terms.immediate,
             inline_limit: params.inline_limit() as usize,
+            longest_unsignaled: adapter.device().attributes().max_unsignaled_length as usize,
             gathers: params.requested().send_segments > 1,
             stall: None,
             shelves,
@@ -223,7 +225,12 @@ impl Sends {
             Some(turn) => Held::Turn(Box::new((turn, held))),
             None => held,
         };
-        chain.push(session.send_data(held), immediate, body);
+        let mut posting = session.send_data(held);
+        if length > self.longest_unsignaled {
+            posting.signaled = true;
+            session.end_chain();
+        }
+        chain.push(posting, immediate, body);
         Ok(true)
     }
 

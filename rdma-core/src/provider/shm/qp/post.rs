@@ -229,6 +229,13 @@ impl Engine {
             let mtu = self.model.port.lock().active_mtu;
             within("datagram length", header.length, mtu.bytes())?;
         }
+        if !request.signaled {
+            within(
+                "unsignalled length",
+                header.length,
+                limits.max_unsignaled_length,
+            )?;
+        }
         if request.inline {
             if header.verb.has_response() {
                 return Err(invalid("only sends and WRITEs can be inline"));
