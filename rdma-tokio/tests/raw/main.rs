@@ -9,6 +9,7 @@ mod failures;
 mod handshakes;
 mod messages;
 mod one_sided;
+mod rping;
 mod settings;
 mod shared_queues;
 mod support;
