@@ -29,6 +29,7 @@ struct Stock {
     bytes: usize,
     /// A block is on its way, or the device has refused one since the last trim.
     growth_blocked: bool,
+    trims: u64,
 }
 
 pub(crate) struct Shelf {
@@ -88,11 +89,11 @@ impl Shelf {
         let length = self.next_block(&stock);
         if self.registry.budget.try_charge(length) {
             stock.growth_blocked = true;
+            let (shelf, trims) = (self.clone(), stock.trims);
             drop(stock);
-            let shelf = self.clone();
             self.registry
                 .runtime
-                .spawn_blocking(move || shelf.grow(length));
+                .spawn_blocking(move || shelf.grow(length, trims));
         } else {
             drop(stock);
             self.registry.trim_in_background();
@@ -100,13 +101,16 @@ impl Shelf {
         None
     }
 
-    fn grow(&self, length: usize) {
+    fn grow(&self, length: usize, trims: u64) {
         match self.registry.register(length) {
             Ok(mut block) => {
                 block.charge = length;
                 let mut stock = self.stock.lock();
-                self.add(&mut stock, block);
-                stock.growth_blocked = false;
+                // After a trim, whoever asked may be gone, and nobody would trim again.
+                if stock.trims == trims {
+                    self.add(&mut stock, block);
+                    stock.growth_blocked = false;
+                }
             }
             Err(error) => {
                 tracing::debug!(%error, "the pool does not grow");
@@ -160,6 +164,7 @@ impl Shelf {
             with_free,
             bytes,
             growth_blocked,
+            trims,
         } = &mut *self.stock.lock();
         with_free.retain(|&index| {
             let in_use = blocks[index].free.len() < blocks[index].buffers;
@@ -170,6 +175,7 @@ impl Shelf {
             in_use
         });
         *growth_blocked = false;
+        *trims += 1;
     }
 }
 
@@ -242,5 +248,34 @@ impl Drop for Lease {
             with_free.insert(self.block);
         }
         free.push(self.index);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::memory::Pool;
+    use rdma_core::{Device, ProtectionDomain};
+
+    #[test]
+    fn growth_that_a_trim_overtakes_leaves_nothing_registered() {
+        // With one blocking thread, background calls run in order.
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.max_blocking_threads(1).build().unwrap();
+        let settle = || runtime.block_on(runtime.spawn_blocking(|| ())).unwrap();
+        let domain = ProtectionDomain::new(&Device::open("shm").unwrap()).unwrap();
+        let pool = Pool::new(domain, 1 << 20, runtime.handle().clone());
+        let shelf = pool.shelf(4096);
+
+        let (release, held) = std::sync::mpsc::channel::<()>();
+        runtime.spawn_blocking(move || held.recv());
+        assert!(shelf.try_take().is_none());
+        pool.trim();
+        drop(release);
+        settle();
+        assert_eq!(pool.registered_bytes(), 0);
+
+        assert!(shelf.try_take().is_none());
+        settle();
+        assert!(shelf.try_take().is_some());
     }
 }
