@@ -61,8 +61,7 @@ pub(super) struct State {
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
     pub ignore_unexpected: bool,
-    /// On iWARP a send completes without any word from the peer.
-    pub sends_are_acknowledged: bool,
+    pub is_iwarp: bool,
 }
 
 impl State {
@@ -77,7 +76,7 @@ impl State {
             deferred: false,
             rhythm: Rhythm::default(),
             changed: false,
-            liveness: Liveness::new(rules.sends_are_acknowledged),
+            liveness: Liveness::new(!rules.is_iwarp),
             rules,
         }
     }
@@ -131,7 +130,7 @@ impl State {
             }
         }
         if let Err(error) = posted {
-            self.note_trouble(error);
+            self.note_refused_post(error);
         }
     }
 
@@ -175,17 +174,27 @@ impl State {
 
     #[cold]
     fn note_failed_request(&mut self, completion: &Completion) {
-        let error = match completion.status {
-            Status::Flushed => flushed(),
-            status => completion_error(status),
-        };
-        // A flush can be polled ahead of the request that caused it.
-        let only_flushed = |known: &Error| known.kind() == io::ErrorKind::ConnectionReset;
-        if completion.status != Status::Flushed {
-            tracing::debug!(?completion, "a work request failed");
-            self.trouble.take_if(|known| only_flushed(known));
+        if completion.status == Status::Flushed {
+            return self.note_trouble(flushed());
         }
-        self.note_trouble(error);
+        tracing::debug!(?completion, "a work request failed");
+        // Soft-iWARP has no other status for a write to a socket that the peer has reset.
+        if completion.status == Status::LocalOperation && self.rules.is_iwarp {
+            return self.note_trouble(peer_gone());
+        }
+        // A flush can be polled ahead of the request that caused it.
+        self.trouble
+            .take_if(|known| known.kind() == io::ErrorKind::ConnectionReset);
+        self.note_trouble(completion_error(completion.status));
+    }
+
+    #[cold]
+    fn note_refused_post(&mut self, error: Error) {
+        self.note_trouble(match error.kind() {
+            // Soft-iWARP refuses sends while it takes a disconnect.
+            io::ErrorKind::NotConnected => peer_gone(),
+            _ => error,
+        });
     }
 
     #[cold]
@@ -337,7 +346,7 @@ impl State {
         let posted =
             unsafe { Sends::post_one_sided(session, wire, stats, operation, segments, held) };
         if let Err(error) = posted {
-            self.note_trouble(error);
+            self.note_refused_post(error);
         }
         Ok(sequence)
     }

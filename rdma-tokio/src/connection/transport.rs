@@ -164,7 +164,7 @@ impl Transport {
         };
         let rules = Rules {
             ignore_unexpected: config.ignore_unexpected_completions,
-            sends_are_acknowledged: device.attributes().transport != Family::Iwarp,
+            is_iwarp: device.attributes().transport == Family::Iwarp,
         };
         let wire = Wire {
             queue_pair: queue_pair.clone(),

@@ -1,4 +1,4 @@
-//! A process that ends right after its last word does not take that word with it.
+//! A peer that ends in mid-conversation: its last word arrives, and its end has the right cause.
 
 use crate::support::{peer::*, *};
 
@@ -61,5 +61,37 @@ async fn a_reply_fed_just_before_a_drop_arrives_with_the_end_of_the_stream() {
             client.send("late").await.unwrap_err().kind(),
             ErrorKind::BrokenPipe
         );
+    }
+}
+
+/// Soft-iWARP can fail or refuse a send before it reports the disconnect.
+#[tokio::test]
+async fn a_send_that_races_the_peers_end_gives_a_reset() {
+    let _turn = machine::share().await;
+    let survivor = endpoint(config().buffer_size(256).send_depth(256));
+    let listener = survivor.listen("0.0.0.0:0").await.unwrap();
+    let address = listener.local_addr();
+    for round in 0..times(100, 40) {
+        let doomed = std::thread::spawn(move || {
+            process::runtime(0).block_on(async {
+                let peer = endpoint(config().recv_depth(256));
+                let connection = bounded(peer.connect(address)).await.unwrap();
+                for _ in 0..=round % 20 {
+                    bounded(connection.recv()).await.unwrap();
+                }
+                connection
+            })
+        });
+        let connection = bounded(listener.accept()).await.unwrap();
+        let sending = async {
+            loop {
+                if let Err(error) = connection.send(pattern(250, 0)).await {
+                    break error;
+                }
+            }
+        };
+        let error = bounded(sending).await;
+        assert_error(&error, ErrorKind::ConnectionReset, "the peer disconnected");
+        doomed.join().unwrap();
     }
 }
