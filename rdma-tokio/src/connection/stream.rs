@@ -59,6 +59,9 @@ impl Connection {
 ///   completions, which would cost a round trip for each flush.
 /// - `shutdown` is [`Connection::close`]: it confirms that the peer has every byte, and reading
 ///   goes on. Call it before the program exits.
+/// - Once the peer has dropped its end, a write fails with `BrokenPipe`, where TCP would lose the
+///   first one in silence. A farewell that the peer does not wait for, such as HTTP/2's `GOAWAY` or
+///   TLS's `close_notify`, can meet this.
 ///
 /// [`tokio::io::split`](https://docs.rs/tokio/1/tokio/io/fn.split.html) gives halves for two tasks.
 pub struct ByteStream {

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response, Version, body::Incoming, client, server, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rdma_tokio::Bytes;
-use std::{convert::Infallible, net::SocketAddr};
+use std::{convert::Infallible, error::Error, io, net::SocketAddr};
 use tokio::sync::oneshot;
 
 const LENGTHS: [usize; 4] = [0, 100, 700_000, 5000];
@@ -67,7 +67,12 @@ async fn http2_runs_requests_at_once() {
     assert!(echoed == LENGTHS.map(|length| pattern(length, 5)));
     drop(sender);
     bounded(driving).await.unwrap().unwrap();
-    bounded(serving).await.unwrap().unwrap();
+    // The client drops its end without waiting for the server's GOAWAY.
+    if let Err(error) = bounded(serving).await.unwrap() {
+        let cause = error.source().and_then(|cause| cause.downcast_ref());
+        let kind = cause.map(io::Error::kind);
+        assert_eq!(kind, Some(io::ErrorKind::BrokenPipe), "{error:?}");
+    }
 }
 
 #[tokio::test]
