@@ -1,6 +1,6 @@
 //! Every interleaving of the ring's and the doorbell's own code, on loom's atomics.
 //!
-//! `RUSTFLAGS="--cfg rdma_loom" cargo test -p rdma-tokio-core --lib loom_models`
+//! `.ci/run loom` runs them.
 
 use super::{
     doorbell::{Doorbell, Parking},

@@ -1,8 +1,8 @@
 //! The interleavings of the driver's and the queue's own code with a device and with other tasks.
 //! A lost wake-up leaves a thread waiting, which loom reports as a deadlock.
 //!
-//! `RUSTFLAGS="--cfg rdma_loom" cargo test -p rdma-tokio --lib loom_models`, with
-//! `LOOM_MAX_PREEMPTIONS=2` to look deeper at the models with three threads.
+//! `.ci/run loom` runs them. Set `LOOM_MAX_PREEMPTIONS=2` to look deeper at the models with three
+//! threads.
 #![allow(
     dead_code,
     clippy::duplicate_mod,
