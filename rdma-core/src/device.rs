@@ -47,6 +47,19 @@ pub struct DeviceAttributes {
     pub total_responder_resources: u32,
     /// Whether sends and WRITEs can carry immediate data.
     pub immediate_data: bool,
+    /// Whether a send may have no bytes at all.
+    pub empty_sends: bool,
+    /// Whether the peer's device answers a READ of no bytes, whatever else it is sending.
+    pub empty_reads: bool,
+    /// Whether the completion of a send or a WRITE means that the peer's device has it. If not, it
+    /// has only left, and can complete ahead of an earlier READ.
+    pub acknowledged_sends: bool,
+    /// Whether the destination of a READ needs [`Access::REMOTE_WRITE`](crate::Access::REMOTE_WRITE).
+    pub reads_need_remote_write: bool,
+    /// Whether [`DeviceEvent::LastReceiveReached`] is sure to come.
+    pub last_receive_event: bool,
+    /// Whether a window may be bound only while the send queue holds no other request.
+    pub binds_need_idle_queue: bool,
     /// Whether it has atomics.
     pub atomics: bool,
     /// Whether it has type-2 memory windows.

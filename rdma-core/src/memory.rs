@@ -6,10 +6,13 @@ use crate::{
 use nix::sys::resource::{Resource, getrlimit};
 use std::{
     fmt, io,
+    ops::Range,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
+mod pages;
 mod shared_copy;
+pub use pages::Pages;
 pub(crate) use shared_copy::{load_shared, store_shared};
 
 bitflags::bitflags! {
@@ -39,6 +42,7 @@ pub fn pinned_bytes() -> usize {
 enum Storage {
     Pages(memmap2::MmapRaw),
     Heap(Vec<u8>),
+    Borrowed,
 }
 
 /// Registered memory. It owns its bytes and frees them only once the device has let go.
@@ -78,6 +82,24 @@ impl MemoryRegion {
         let (start, length) = (bytes.as_mut_ptr(), bytes.len());
         Self::new(domain, Storage::Heap(bytes), start, length, access)
             .map_err(|(error, storage)| (error, storage.into_vec()))
+    }
+
+    /// Registers memory that the caller owns. [`deregister`](Self::deregister) returns no bytes.
+    ///
+    /// # Errors
+    /// As for [`allocate`](Self::allocate).
+    ///
+    /// # Safety
+    /// The memory must stay valid until `deregister` has succeeded, and be writable if `access`
+    /// lets anybody write. The caller must keep [`copy_in`](Self::copy_in), [`copy_out`](Self::copy_out)
+    /// and every request away from bytes to which a conflicting reference exists.
+    pub unsafe fn borrow(
+        domain: &ProtectionDomain,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+    ) -> Result<Self> {
+        Self::new(domain, Storage::Borrowed, start, length, access).map_err(|(error, _)| error)
     }
 
     fn new(
@@ -217,6 +239,7 @@ impl Storage {
     fn into_vec(self) -> Vec<u8> {
         match self {
             Self::Heap(bytes) => bytes,
+            Self::Borrowed => Vec::new(),
             Self::Pages(pages) => {
                 // SAFETY: the mapping is initialised, and ours alone now that it is deregistered.
                 unsafe { std::slice::from_raw_parts(pages.as_ptr(), pages.len()) }.to_vec()
@@ -263,6 +286,7 @@ impl fmt::Debug for MemoryRegion {
 #[derive(Debug)]
 pub struct MemoryWindow {
     ops: Box<dyn WindowOps>,
+    part: Option<Range<usize>>,
     _domain: ProtectionDomain,
 }
 
@@ -273,8 +297,26 @@ impl MemoryWindow {
         let ops = ops.map_err(domain.device().failed("allocate a memory window"))?;
         Ok(Self {
             ops,
+            part: None,
             _domain: domain.clone(),
         })
+    }
+
+    /// Makes the window open only these offsets of the region that it is bound to.
+    #[must_use]
+    pub fn over(mut self, part: Range<usize>) -> Self {
+        self.part = Some(part);
+        self
+    }
+
+    /// The address and the length that binding it to `region` opens.
+    pub(crate) fn extent_in(&self, region: &MemoryRegion) -> io::Result<(u64, u64)> {
+        let part = self.part.clone().unwrap_or(0..region.size());
+        if part.is_empty() || part.end > region.size() {
+            let size = region.size();
+            return Err(invalid(format!("{part:?} is no part of {size} bytes")));
+        }
+        Ok(((region.address + part.start) as u64, part.len() as u64))
     }
 
     /// The key that is valid once the window is bound.

@@ -70,7 +70,7 @@ pub enum Operation<'a> {
         /// What to add, wrapping.
         addend: u64,
     },
-    /// Opens the whole of `region`, at its own addresses, to this queue pair's peer.
+    /// Opens `region`, or the window's part of it, at its own addresses, to this queue pair's peer.
     Bind {
         /// An unbound window.
         window: &'a MemoryWindow,

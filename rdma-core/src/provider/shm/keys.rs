@@ -90,8 +90,8 @@ impl Keys {
         Ok(())
     }
 
-    /// Binds `window` to the whole of `region`, and says whether that is allowed.
-    pub(super) fn bind(&self, window: u32, region: u32, access: Access, queue_pair: u64) -> bool {
+    /// Binds `window` to `part` of `region`, and says whether that is allowed.
+    pub(super) fn bind(&self, window: u32, region: u32, part: Extent, queue_pair: u64) -> bool {
         let mut entries = self.entries.write();
         if window == region {
             return false;
@@ -104,11 +104,11 @@ impl Keys {
             return false;
         };
         let allowed = extent.access.contains(Access::BIND_WINDOW)
-            && check_rights(access, extent.access).is_ok();
+            && check_rights(part.access, extent.access).is_ok();
         if allowed {
             *windows += 1;
             *binding = Some(Binding {
-                extent: Extent { access, ..*extent },
+                extent: part,
                 region,
                 queue_pair,
             });

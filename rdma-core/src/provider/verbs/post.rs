@@ -307,6 +307,7 @@ fn set_binding(
     memory: &crate::MemoryRegion,
     access: Access,
 ) -> io::Result<()> {
+    let (addr, length) = window.extent_in(memory)?;
     let (window, region): (&Window, &Region) = (own(window.ops())?, own(memory.ops())?);
     context.require_same(&window.context)?;
     context.require_same(&region.context)?;
@@ -320,8 +321,8 @@ fn set_binding(
     work.__bindgen_anon_2.bind_mw.rkey = window.key;
     work.__bindgen_anon_2.bind_mw.bind_info = ibv_mw_bind_info {
         mr: region.handle.get(),
-        addr: memory.as_ptr().addr() as u64,
-        length: memory.size() as u64,
+        addr,
+        length,
         mw_access_flags: access.intersection(remote).bits(),
     };
     Ok(())

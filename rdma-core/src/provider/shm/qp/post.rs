@@ -51,7 +51,7 @@ pub(super) struct Work {
     pub(super) signaled: bool,
     pub(super) header: Header,
     /// A bind, in place of what the header says: the window, the region and the rights.
-    pub(super) bind: Option<(u32, u32, Access)>,
+    pub(super) bind: Option<(u32, u32, crate::provider::shm::keys::Extent)>,
     pub(super) segments: Segments,
     pub(super) inline: bool,
     /// Holds the inline data of a request that outlasts its post.
@@ -176,10 +176,16 @@ impl Engine {
                 region,
                 access,
             } => {
+                let (start, length) = window.extent_in(region)?;
                 let (window, region) = (own::<Window>(window.ops())?, own::<Region>(region.ops())?);
                 check_same(&self.memory.keys, &window.keys)?;
                 check_same(&self.memory.keys, &region.keys)?;
-                bind = Some((window.key, region.key, access));
+                let extent = crate::provider::shm::keys::Extent {
+                    start,
+                    length,
+                    access,
+                };
+                bind = Some((window.key, region.key, extent));
                 Header::new(Verb::Write, 0)
             }
         };

@@ -217,8 +217,8 @@ impl Engine {
         if let Ending::Failed(_) = work.ending {
             return Clearance::Wait;
         }
-        if let Some((window, region, access)) = work.bind {
-            return match self.memory.keys.bind(window, region, access, self.id) {
+        if let Some((window, region, extent)) = work.bind {
+            return match self.memory.keys.bind(window, region, extent, self.id) {
                 true => Clearance::End(Ending::Done),
                 false => fail(Status::WindowBind),
             };
