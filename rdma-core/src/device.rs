@@ -60,6 +60,9 @@ pub struct DeviceAttributes {
     pub last_receive_event: bool,
     /// Whether a window may be bound only while the send queue holds no other request.
     pub binds_need_idle_queue: bool,
+    /// Whether a peer cannot vanish without a [`Disconnected`](crate::CmEventKind::Disconnected)
+    /// event, so that a keepalive has nothing to find.
+    pub detects_peer_loss: bool,
     /// Whether it has atomics.
     pub atomics: bool,
     /// Whether it has type-2 memory windows.

@@ -75,7 +75,9 @@ async fn close_when_dropped(shared: &Shared) -> Error {
 
 /// Looks four times per keepalive period: one silent look sends a probe, and three end the wait.
 async fn keep_alive(shared: &Shared) -> Option<Error> {
-    let period = shared.identity.adapter.config.keepalive?;
+    let adapter = &shared.identity.adapter;
+    let is_needed = !adapter.device().attributes().detects_peer_loss;
+    let period = adapter.config.keepalive.filter(|_| is_needed)?;
     shared.when(Awaited::Ready, |_| ()).await;
     let mut silent_looks = 0;
     while silent_looks < 3 {

@@ -10,6 +10,7 @@ mod frames;
 mod handshakes;
 mod limits;
 mod links;
+mod local_peers;
 mod send_queue;
 mod signals;
 mod soak;

@@ -79,7 +79,10 @@ async fn the_keepalive_reports_silence_unless_it_is_off() {
 #[tokio::test]
 async fn an_idle_peer_answers_the_keepalive_even_with_a_read_depth_of_0() {
     let period = Duration::from_secs(if in_vm() { 4 } else { 1 });
-    let pair = pair_with(config().keepalive(period), config().read_depth(0)).await;
+    // shm itself needs no keepalive.
+    let device = Profile::new().install();
+    let config = if in_vm() { config() } else { on(&device) };
+    let pair = pair_with(config.clone().keepalive(period), config.read_depth(0)).await;
     eventually("two probes", || pair.0.stats().one_sided_requests >= 2).await;
     transfer_both_ways(&pair, &[1]).await;
 }

@@ -53,6 +53,7 @@ impl Model {
             reads_need_remote_write: false,
             last_receive_event: true,
             binds_need_idle_queue: false,
+            detects_peer_loss: true,
             atomics: true,
             memory_windows: true,
             unreliable_transports: true,

@@ -53,7 +53,7 @@ impl Default for Profile {
 }
 
 impl Profile {
-    /// A device like `shm`.
+    /// A device like `shm`, except that its link can [go silent](TestDevice::black_hole).
     pub fn new() -> Self {
         let name = format!("shm-test-{}-{}", std::process::id(), next_object_id());
         Self(Model {
@@ -62,6 +62,7 @@ impl Profile {
             faults: Some(Arc::default()),
             ..Model::standard()
         })
+        .attributes(|limits| limits.detects_peer_loss = false)
     }
 
     /// Changes limits and abilities, which the device then enforces.

@@ -213,6 +213,7 @@ fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) ->
         memory_windows: windows && limits.max_mw > 0,
         unreliable_transports: infiniband,
         pins_memory: true,
+        detects_peer_loss: false,
         source_key: None,
     }
 }
