@@ -27,7 +27,7 @@ impl Error {
 
     /// The `errno` value, if the cause has one.
     pub fn raw_os_error(&self) -> Option<i32> {
-        self.0.cause.raw_os_error()
+        os_code(&self.0.cause)
     }
 }
 
@@ -51,4 +51,39 @@ impl From<Error> for io::Error {
 
 pub(crate) fn invalid(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, reason.into())
+}
+
+/// Adds what is known about `cause`, which stays the source and keeps its `errno`.
+pub(crate) fn advised(
+    kind: io::ErrorKind,
+    cause: io::Error,
+    advice: impl Into<String>,
+) -> io::Error {
+    let advice = advice.into();
+    io::Error::new(kind, Advised { cause, advice })
+}
+
+fn os_code(error: &io::Error) -> Option<i32> {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Advised { cause, .. }) => os_code(cause),
+        None => error.raw_os_error(),
+    }
+}
+
+#[derive(Debug)]
+struct Advised {
+    cause: io::Error,
+    advice: String,
+}
+
+impl fmt::Display for Advised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.cause, self.advice)
+    }
+}
+
+impl std::error::Error for Advised {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.cause)
+    }
 }

@@ -59,7 +59,7 @@ pub use completion::{Completion, Status};
 pub use completion_queue::{CompletionChannel, CompletionQueue};
 pub use device::{Device, DeviceAttributes, DeviceEvent, Transport};
 pub use error::{Error, Result};
-pub use memory::{Access, MemoryRegion, MemoryWindow, Pages, pinned_bytes};
+pub use memory::{Access, MemoryRegion, MemoryWindow, Pages, page_size, pin_limit, pinned_bytes};
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
 pub use provider::Provider;

@@ -3,16 +3,13 @@ use crate::{
     error::invalid,
     provider::{RegionOps, WindowOps},
 };
-use nix::sys::resource::{Resource, getrlimit};
-use std::{
-    fmt, io,
-    ops::Range,
-    sync::atomic::{AtomicUsize, Ordering},
-};
+use std::{fmt, io, ops::Range};
 
 mod pages;
+mod pinning;
 mod shared_copy;
 pub use pages::Pages;
+pub use pinning::{page_size, pin_limit, pinned_bytes};
 pub(crate) use shared_copy::{load_shared, store_shared};
 
 bitflags::bitflags! {
@@ -30,13 +27,6 @@ bitflags::bitflags! {
         /// Memory windows may be bound to it.
         const BIND_WINDOW = 16;
     }
-}
-
-static PINNED: AtomicUsize = AtomicUsize::new(0);
-
-/// The bytes that this process has registered through this crate on devices that pin memory.
-pub fn pinned_bytes() -> usize {
-    PINNED.load(Ordering::Relaxed)
 }
 
 enum Storage {
@@ -111,6 +101,7 @@ impl MemoryRegion {
     ) -> Result<Self, (Error, Storage)> {
         let device = domain.device();
         let pins = device.attributes().pins_memory;
+        let footprint = pinning::footprint(start.addr(), length);
         let registered = match length {
             0 => Err(invalid("a region needs at least 1 byte")),
             // SAFETY: `storage` owns these bytes, never moves them, and outlives the registration.
@@ -120,7 +111,7 @@ impl MemoryRegion {
             Ok(ops) => ops,
             Err(cause) => {
                 let cause = if pins {
-                    explain_memlock(cause, length)
+                    pinning::explain_memlock(cause, footprint)
                 } else {
                     cause
                 };
@@ -129,7 +120,7 @@ impl MemoryRegion {
             }
         };
         if pins {
-            PINNED.fetch_add(length, Ordering::Relaxed);
+            pinning::count_pinned(footprint);
         }
         let (storage, address) = (Some(storage), start.expose_provenance());
         Ok(Self {
@@ -160,7 +151,7 @@ impl MemoryRegion {
             return Err(device.failed("deregister memory")(cause));
         }
         if device.attributes().pins_memory {
-            PINNED.fetch_sub(self.length, Ordering::Relaxed);
+            pinning::count_unpinned(pinning::footprint(self.address, self.length));
         }
         Ok(Some(storage))
     }
@@ -245,21 +236,6 @@ impl Storage {
                 unsafe { std::slice::from_raw_parts(pages.as_ptr(), pages.len()) }.to_vec()
             }
         }
-    }
-}
-
-fn explain_memlock(cause: io::Error, length: usize) -> io::Error {
-    match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
-        (Some(libc::ENOMEM | libc::EPERM), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
-            let pinned = pinned_bytes();
-            let advice = format!(
-                "{cause}; RLIMIT_MEMLOCK is {limit} bytes and {pinned} are pinned already. Raise \
-                 it to at least {} KiB with `ulimit -l`, or LimitMEMLOCK= in a systemd unit",
-                (pinned + length).div_ceil(1024)
-            );
-            io::Error::new(io::ErrorKind::OutOfMemory, advice)
-        }
-        _ => cause,
     }
 }
 
