@@ -116,11 +116,8 @@ fn it_runs_against_itself_unless_the_device_needs_rdma_cm() {
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE"]
 fn on_soft_roce_it_runs_against_the_stock_programs_in_both_roles() {
-    // They cannot use shm, and iWARP has no exchange of addresses.
-    if !device().starts_with("rxe") {
-        return;
-    }
     let _turn = ONE_AT_A_TIME.lock();
     for transport in TRANSPORTS {
         for wait in [&[][..], &["-e"]] {

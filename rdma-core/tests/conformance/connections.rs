@@ -170,12 +170,9 @@ fn both_queue_pairs_run_with_the_settings_given() {
     for end in [client, server] {
         let (route, link) = end.queue_pair.query().unwrap();
         assert_eq!(route.port, 1);
-        // iWARP leaves all of these to TCP.
-        if !is_iwarp(&end.host.device) {
-            assert_eq!((link.ack_timeout, link.retry_count), (19, 5));
-            assert_eq!((link.rnr_retry_count, link.rnr_timer), (4, 3));
-            assert_eq!(route.traffic_class, 32);
-        }
+        assert_eq!((link.ack_timeout, link.retry_count), (19, 5));
+        assert_eq!((link.rnr_retry_count, link.rnr_timer), (4, 3));
+        assert_eq!(route.traffic_class, 32);
     }
 }
 

@@ -1,8 +1,7 @@
 //! What every device must do, checked through the public API alone.
 //!
-//! `RDMA_TEST_DEVICE` names the device; the default is `shm`. Where a device's attributes say that
-//! it lacks something, the tests expect an `Unsupported` error. `.ci/test-vm` runs the suite on
-//! Soft-RoCE and Soft-iWARP.
+//! `RDMA_TEST_DEVICE` names the device; the default is `shm`. `.ci/test-vm` runs the suite on
+//! Soft-RoCE and Soft-iWARP, but for the tests in `.ci/skipped-tests`.
 
 mod allocations;
 mod completions;

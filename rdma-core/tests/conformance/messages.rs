@@ -62,6 +62,23 @@ fn segments_are_gathered_and_scattered() {
 }
 
 #[test]
+fn immediate_data_exists_where_the_device_says_so() {
+    let (client, server) = pair();
+    let (target, immediate) = (server.remote(100), Some(1));
+    (0..3).for_each(|id| server.receive(id, &[server.segment(0, 64)]));
+    for operation in [
+        Operation::Send { immediate },
+        Operation::Write { target, immediate },
+    ] {
+        let posted = client.try_post(operation, &[client.segment(0, 8)]);
+        let claimed = client.host.device.attributes().immediate_data;
+        assert_supported(posted.map_err(|refusal| refusal.error), claimed);
+    }
+    client.try_post(SEND, &[client.segment(0, 8)]).unwrap();
+    server.succeeds(0);
+}
+
+#[test]
 fn immediate_data_arrives_in_host_order() {
     let (client, server) = pair();
     let (immediate, segments) = (Some(0x0102_0304), [client.fill(0, b"payload")]);
@@ -70,11 +87,6 @@ fn immediate_data_arrives_in_host_order() {
         target: server.remote(100),
         immediate,
     };
-    if !client.host.device.attributes().immediate_data {
-        assert_refused(client.try_post(send, &segments), ErrorKind::Unsupported);
-        assert_refused(client.try_post(write, &segments), ErrorKind::Unsupported);
-        return client.exchange(&server, 8);
-    }
     for (operation, immediate, written) in [
         (send, immediate, false),
         (write, immediate, true),

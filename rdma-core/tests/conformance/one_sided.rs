@@ -103,6 +103,26 @@ fn with_depth_zero_a_read_fails_locally_and_the_connection_survives() {
 }
 
 #[test]
+fn atomics_and_windows_exist_where_the_device_says_so() {
+    let (client, server) = pair();
+    let (claims, target) = (client.host.device.attributes(), server.remote(8));
+    let add = Operation::FetchAdd { target, addend: 1 };
+    let swap = Operation::CompareAndSwap {
+        target,
+        expected: 0,
+        new: 1,
+    };
+    for operation in [add, swap] {
+        let posted = client.try_post(operation, &[client.segment(0, 8)]);
+        assert_supported(posted.map_err(|refusal| refusal.error), claims.atomics);
+    }
+    assert_supported(
+        MemoryWindow::new(&client.host.domain),
+        claims.memory_windows,
+    );
+}
+
+#[test]
 fn atomics_return_the_old_value_and_store_the_new() {
     let (client, server) = pair();
     let (target, result) = (server.remote(8), [client.segment(0, 8)]);
@@ -112,10 +132,6 @@ fn atomics_return_the_old_value_and_store_the_new() {
         expected,
         new,
     };
-    if !client.host.device.attributes().atomics {
-        assert_refused(client.try_post(add(1), &result), ErrorKind::Unsupported);
-        return assert_refused(client.try_post(swap(0, 1), &result), ErrorKind::Unsupported);
-    }
     server.fill(8, &40_u64.to_ne_bytes());
     let steps: [(_, u64, u64); 4] = [
         (add(2), 40, 42),
@@ -143,13 +159,8 @@ fn atomics_return_the_old_value_and_store_the_new() {
 }
 
 /// A region that `owner`'s peer may read only through the window.
-fn windowed(owner: &End) -> Option<(MemoryWindow, MemoryRegion, RemoteAddress)> {
-    let window = MemoryWindow::new(&owner.host.domain);
-    if !owner.host.device.attributes().memory_windows {
-        assert_fails(window, ErrorKind::Unsupported);
-        return None;
-    }
-    let window = window.unwrap();
+fn windowed(owner: &End) -> (MemoryWindow, MemoryRegion, RemoteAddress) {
+    let window = MemoryWindow::new(&owner.host.domain).unwrap();
     let region = owner
         .host
         .region(64, Access::LOCAL_WRITE | Access::BIND_WINDOW);
@@ -165,15 +176,13 @@ fn windowed(owner: &End) -> Option<(MemoryWindow, MemoryRegion, RemoteAddress)> 
     );
     let mut address = remote(&region, 0);
     address.key = window.remote_key();
-    Some((window, region, address))
+    (window, region, address)
 }
 
 #[test]
 fn a_window_opens_a_region_until_it_is_dropped() {
     let (client, server) = pair();
-    let Some((window, region, address)) = windowed(&client) else {
-        return;
-    };
+    let (window, region, address) = windowed(&client);
     server.run(read(address), &[server.segment(0, 8)]);
     assert_eq!(server.bytes(0, 8), b"windowed");
     drop(window);
@@ -185,9 +194,7 @@ fn a_window_opens_a_region_until_it_is_dropped() {
 #[test]
 fn a_window_gives_only_its_own_rights() {
     let (client, server) = pair();
-    let Some((window, region, address)) = windowed(&client) else {
-        return;
-    };
+    let (window, region, address) = windowed(&client);
     server.post(1, write(address), &[server.segment(0, 8)]);
     server.fails(1, Status::RemoteAccess);
     drop(window);
@@ -199,9 +206,7 @@ fn a_window_is_closed_to_other_connections() {
     let owner = Plan::new();
     let ((first, _peer), (_second, stranger)) =
         (owner.connect(&Plan::new()), owner.connect(&Plan::new()));
-    let Some((window, _region, address)) = windowed(&first) else {
-        return;
-    };
+    let (window, _region, address) = windowed(&first);
     stranger.post(1, read(address), &[stranger.segment(0, 8)]);
     stranger.fails(1, Status::RemoteAccess);
     drop(window);
@@ -210,9 +215,7 @@ fn a_window_is_closed_to_other_connections() {
 #[test]
 fn a_bound_window_may_outlive_its_queue_pair() {
     let (client, _server) = pair();
-    let Some((window, region, _)) = windowed(&client) else {
-        return;
-    };
+    let (window, region, _) = windowed(&client);
     client.queue_pair.destroy().unwrap();
     drop(window);
     region.deregister().unwrap();

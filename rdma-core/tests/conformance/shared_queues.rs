@@ -10,13 +10,9 @@ struct Pool {
 }
 
 impl Pool {
-    fn new() -> Option<Self> {
+    fn new() -> Self {
         let mut host = Host::new();
         let queue = SharedReceiveQueue::new(&host.domain, 8, 1);
-        if host.device.attributes().max_srq_depth == 0 {
-            assert_fails(queue, ErrorKind::Unsupported);
-            return None;
-        }
         let (queue, memory) = (queue.unwrap(), host.region(64, Access::LOCAL_WRITE));
         host.shared = Some(queue.clone());
         let pool = Self {
@@ -25,7 +21,7 @@ impl Pool {
             memory,
         };
         (0..8).for_each(|id| pool.post(id).unwrap());
-        Some(pool)
+        pool
     }
 
     fn post(&self, id: u64) -> Result<(), PostError> {
@@ -55,8 +51,15 @@ impl Pool {
 }
 
 #[test]
+fn shared_queues_exist_where_the_device_says_so() {
+    let host = Host::new();
+    let claimed = host.device.attributes().max_srq_depth > 0;
+    assert_supported(SharedReceiveQueue::new(&host.domain, 8, 1), claimed);
+}
+
+#[test]
 fn connections_take_turns_at_the_shared_receives() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     let connections = [pool.connect(), pool.connect()];
     for turn in 0..20 {
         let id = pool.deliver(&connections[turn % 2], &pattern(turn as u64, 8));
@@ -67,7 +70,7 @@ fn connections_take_turns_at_the_shared_receives() {
 
 #[test]
 fn a_queue_pair_on_a_shared_queue_takes_no_receives_of_its_own() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     let (_client, server) = pool.connect();
     let request = ReceiveRequest {
         id: 1,
@@ -78,14 +81,14 @@ fn a_queue_pair_on_a_shared_queue_takes_no_receives_of_its_own() {
 
 #[test]
 fn the_granted_depth_is_what_fits() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     (8..pool.queue.depth()).for_each(|_| pool.post(0).unwrap());
     assert_refused(pool.post(0), ErrorKind::OutOfMemory);
 }
 
 #[test]
 fn the_limit_fires_once_for_each_arming() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     let (connection, device) = (pool.connect(), &pool.plan.host.device);
     let reached = DeviceEvent::SharedQueueLimitReached(pool.queue.id());
     let deliver = |count| (0..count).for_each(|_| _ = pool.deliver(&connection, b"x"));
@@ -111,7 +114,7 @@ fn the_limit_fires_once_for_each_arming() {
 
 #[test]
 fn closing_a_queue_pair_leaves_the_shared_receives_to_the_others() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     let (survivor, device) = (pool.connect(), &pool.plan.host.device);
     for id in 0..4 {
         let closing = pool.connect();
@@ -129,7 +132,7 @@ fn closing_a_queue_pair_leaves_the_shared_receives_to_the_others() {
 
 #[test]
 fn a_shared_queue_is_destroyed_only_after_its_queue_pairs() {
-    let Some(pool) = Pool::new() else { return };
+    let pool = Pool::new();
     let queue_pair = pool.plan.host.queue_pair(RC, Capacity::new(1, 0)).unwrap();
     drop(pool.plan);
     assert_fails(pool.queue.clone().destroy(), ErrorKind::ResourceBusy);

@@ -22,16 +22,12 @@ fn route(host: &Host) -> Route {
     route
 }
 
-fn initialized(kind: QueuePairType) -> Option<[End; 2]> {
+fn initialized(kind: QueuePairType) -> [End; 2] {
     let (host, capacity) = (Host::new(), Capacity::new(16, 16));
-    if kind != RC && !host.device.attributes().unreliable_transports {
-        assert_fails(host.queue_pair(kind, capacity), ErrorKind::Unsupported);
-        return None;
-    }
     let ends = [host, Host::new()].map(|host| host.end(kind, capacity));
     ends.iter()
         .for_each(|end| end.queue_pair.initialize(1, QUEUE_KEY).unwrap());
-    Some(ends)
+    ends
 }
 
 fn peer(end: &End, first_packet: u32) -> Peer {
@@ -42,28 +38,41 @@ fn peer(end: &End, first_packet: u32) -> Peer {
     }
 }
 
-fn connected(kind: QueuePairType, adjust: fn(&mut LinkSettings)) -> Option<[End; 2]> {
-    let [near, far] = initialized(kind)?;
+fn connected(kind: QueuePairType, adjust: fn(&mut LinkSettings)) -> [End; 2] {
+    let [near, far] = initialized(kind);
     let mut link = Plan::on(near.host.clone()).link;
     adjust(&mut link);
     // So close to the end of the 24 bits that the packet numbers wrap.
-    let connecting = near.queue_pair.connect(&peer(&far, 5), 0xff_fffe, &link);
-    if is_iwarp(&near.host.device) {
-        assert_fails(connecting, ErrorKind::Unsupported);
-        return None;
-    }
-    connecting.unwrap();
+    near.queue_pair
+        .connect(&peer(&far, 5), 0xff_fffe, &link)
+        .unwrap();
     far.queue_pair
         .connect(&peer(&near, 0xff_fffe), 5, &link)
         .unwrap();
-    Some([near, far])
+    [near, far]
+}
+
+#[test]
+fn only_iwarp_needs_the_connection_manager() {
+    let [near, far] = initialized(RC);
+    let link = Plan::on(near.host.clone()).link;
+    let connected = near.queue_pair.connect(&peer(&far, 5), 6, &link);
+    assert_supported(connected, !is_iwarp(&near.host.device));
+}
+
+#[test]
+fn uc_and_ud_exist_where_the_device_says_so() {
+    let host = Host::new();
+    let claimed = host.device.attributes().unreliable_transports;
+    for kind in [UC, UD] {
+        assert_supported(host.queue_pair(kind, Capacity::new(16, 16)), claimed);
+    }
+    assert_supported(AddressHandle::new(&host.domain, &route(&host)), claimed);
 }
 
 #[test]
 fn rc_carries_messages_writes_and_reads() {
-    let Some([near, far]) = connected(RC, |_| ()) else {
-        return;
-    };
+    let [near, far] = connected(RC, |_| ());
     near.exchange(&far, 20_000);
     far.exchange(&near, 1);
     near.run(write(far.remote(0)), &[near.fill(0, b"one-sided")]);
@@ -78,9 +87,7 @@ fn rc_carries_messages_writes_and_reads() {
 
 #[test]
 fn rc_gives_up_on_a_peer_that_is_gone() {
-    let Some([near, far]) = connected(RC, |link| link.ack_timeout = 10) else {
-        return;
-    };
+    let [near, far] = connected(RC, |link| link.ack_timeout = 10);
     drop(far);
     near.post(1, SEND, &[near.segment(0, 8)]);
     near.fails(1, Status::RetryExceeded);
@@ -88,9 +95,7 @@ fn rc_gives_up_on_a_peer_that_is_gone() {
 
 #[test]
 fn a_gid_index_that_is_not_in_the_table_is_named_in_the_error() {
-    let Some([near, far]) = initialized(RC) else {
-        return;
-    };
+    let [near, far] = initialized(RC);
     let mut peer = peer(&far, 0);
     (peer.route.gid, peer.route.gid_index) = (Some(far.host.device.gids(1).unwrap()[0].gid), 250);
     let error = near
@@ -104,9 +109,7 @@ fn a_gid_index_that_is_not_in_the_table_is_named_in_the_error() {
 
 #[test]
 fn uc_carries_messages_and_writes_but_no_reads() {
-    let Some([near, far]) = connected(UC, |_| ()) else {
-        return;
-    };
+    let [near, far] = connected(UC, |_| ());
     assert_refused(
         near.try_post(read(far.remote(0)), &[near.segment(0, 8)]),
         ErrorKind::InvalidInput,
@@ -119,9 +122,7 @@ fn uc_carries_messages_and_writes_but_no_reads() {
 
 #[test]
 fn uc_does_not_wait_for_a_receive() {
-    let Some([near, far]) = connected(UC, |_| ()) else {
-        return;
-    };
+    let [near, far] = connected(UC, |_| ());
     near.run(SEND, &[near.segment(0, 8)]);
     assert!(far.host.try_completion().is_none());
 }
@@ -133,23 +134,16 @@ struct Datagrams {
 }
 
 impl Datagrams {
-    fn new() -> Option<Self> {
-        let Some([sender, receiver]) = initialized(UD) else {
-            let host = Host::new();
-            assert_fails(
-                AddressHandle::new(&host.domain, &route(&host)),
-                ErrorKind::Unsupported,
-            );
-            return None;
-        };
+    fn new() -> Self {
+        let [sender, receiver] = initialized(UD);
         sender.queue_pair.activate(1).unwrap();
         receiver.queue_pair.activate(2).unwrap();
         let address = AddressHandle::new(&sender.host.domain, &route(&receiver.host)).unwrap();
-        Some(Self {
+        Self {
             sender,
             receiver,
             address,
-        })
+        }
     }
 
     fn send_to(&self, queue_key: u32, immediate: Option<u32>) -> Operation<'_> {
@@ -165,7 +159,7 @@ impl Datagrams {
 
 #[test]
 fn a_datagram_lands_behind_the_header_and_names_its_sender() {
-    let Some(link) = Datagrams::new() else { return };
+    let link = Datagrams::new();
     let Datagrams {
         sender, receiver, ..
     } = &link;
@@ -192,7 +186,7 @@ fn a_datagram_lands_behind_the_header_and_names_its_sender() {
 
 #[test]
 fn a_datagram_with_the_wrong_queue_key_is_dropped() {
-    let Some(link) = Datagrams::new() else { return };
+    let link = Datagrams::new();
     let Datagrams {
         sender, receiver, ..
     } = &link;
@@ -208,7 +202,7 @@ fn a_datagram_with_the_wrong_queue_key_is_dropped() {
 
 #[test]
 fn ud_refuses_what_it_cannot_carry() {
-    let Some(link) = Datagrams::new() else { return };
+    let link = Datagrams::new();
     let Datagrams {
         sender, receiver, ..
     } = &link;

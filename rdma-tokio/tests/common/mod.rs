@@ -11,6 +11,10 @@ pub fn device() -> String {
     std::env::var("RDMA_TEST_DEVICE").unwrap_or_else(|_| "shm".into())
 }
 
+pub fn in_vm() -> bool {
+    std::env::var_os("RDMA_TEST_VM").is_some()
+}
+
 /// The defaults on the device under test, with deadlines that a busy host does not trip.
 pub fn config() -> Config {
     Config::default()

@@ -23,10 +23,8 @@ async fn fails_in_time<T: std::fmt::Debug>(
 }
 
 #[tokio::test]
+#[ignore = "needs the virtual machine"]
 async fn loss_and_reordering_change_no_byte() {
-    if !machine::is_virtual() {
-        return eprintln!("not run: only the virtual machine's link has packets to lose");
-    }
     with_link(async {
         let link = Link::new(
             config()
@@ -62,10 +60,8 @@ async fn loss_and_reordering_change_no_byte() {
 
 /// On iWARP a send completes while its packets are still on the link, and its buffer is used again.
 #[tokio::test]
+#[ignore = "needs the virtual machine"]
 async fn a_long_link_changes_no_byte() {
-    if !machine::is_virtual() {
-        return eprintln!("not run: only the virtual machine's link can delay packets");
-    }
     with_link(async {
         let link = Link::new(config().retry_count(7));
         let (near, far) = link.pair().await;
@@ -134,22 +130,30 @@ async fn on_iwarp_writes_that_fill_the_send_queue_do_not_crowd_out_the_keepalive
     bounded(join_all(writers)).await;
 }
 
+async fn taken_down() -> Link {
+    let link = Link::new(config().keepalive(keepalive()).retry_count(7));
+    let (near, far) = link.pair().await;
+    exchange(&near, &far).await;
+    link.take_down().await;
+    tokio::join!(
+        fails_in_time("the near recv", near.recv()),
+        fails_in_time("the far recv", far.recv())
+    );
+    link
+}
+
 #[tokio::test]
-async fn a_link_taken_down_is_reported_at_both_ends_and_serves_again_once_it_is_up() {
+async fn a_link_taken_down_is_reported_at_both_ends() {
+    with_link(async { drop(taken_down().await) }).await;
+}
+
+#[tokio::test]
+async fn a_link_that_was_down_serves_again_once_it_is_up() {
     with_link(async {
-        let link = Link::new(config().keepalive(keepalive()).retry_count(7));
+        let link = taken_down().await;
+        link.restore().await;
         let (near, far) = link.pair().await;
         exchange(&near, &far).await;
-        link.take_down().await;
-        tokio::join!(
-            fails_in_time("the near recv", near.recv()),
-            fails_in_time("the far recv", far.recv())
-        );
-        if !is_soft_roce() {
-            link.restore().await;
-            let (near, far) = link.pair().await;
-            exchange(&near, &far).await;
-        }
     })
     .await;
 }

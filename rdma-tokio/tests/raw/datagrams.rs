@@ -2,15 +2,11 @@
 
 use crate::support::*;
 
-/// A sender and a receiver, or `None` on the device that has none.
-pub async fn ends(config: Config) -> Option<(QueuePair, QueuePair)> {
+/// A sender and a receiver.
+pub async fn ends(config: Config) -> (QueuePair, QueuePair) {
     let port = open(config).await;
     let sender = port.queue_pair(UD).await;
-    if port.device().starts_with("siw") {
-        assert_fails(sender, ErrorKind::Unsupported, "siw0");
-        return None;
-    }
-    Some((sender.unwrap(), port.queue_pair(UD).await.unwrap()))
+    (sender.unwrap(), port.queue_pair(UD).await.unwrap())
 }
 
 pub async fn send_to(from: &QueuePair, to: Address, key: u32, message: &[u8]) -> Result<(), Error> {
@@ -24,9 +20,7 @@ pub async fn send_to(from: &QueuePair, to: Address, key: u32, message: &[u8]) ->
 
 #[tokio::test]
 async fn a_datagram_lands_behind_its_header_and_can_be_answered() {
-    let Some((near, far)) = ends(config().recv_segments(2)).await else {
-        return;
-    };
+    let (near, far) = ends(config().recv_segments(2)).await;
     let message = pattern(near.port().mtu().bytes() as usize, 1);
     let apart = buffers(far.port(), &[GRH_LENGTH, message.len()]).await;
     far.post_receive(apart).unwrap();
@@ -47,9 +41,7 @@ async fn a_datagram_lands_behind_its_header_and_can_be_answered() {
 
 #[tokio::test]
 async fn a_datagram_above_the_mtu_setting_is_refused() {
-    let Some((near, far)) = ends(config().mtu(Mtu::MIN)).await else {
-        return;
-    };
+    let (near, far) = ends(config().mtu(Mtu::MIN)).await;
     post_receive(&far, 1024).await;
     let oversize = send_to(&near, far.address(), QUEUE_KEY, &[1; 257]).await;
     assert_fails(oversize, ErrorKind::InvalidInput, "at most 256");
@@ -63,9 +55,7 @@ async fn a_datagram_above_the_mtu_setting_is_refused() {
 
 #[tokio::test]
 async fn a_datagram_that_is_too_long_for_its_receive_spares_the_queue_pair() {
-    let Some((near, far)) = ends(config()).await else {
-        return;
-    };
+    let (near, far) = ends(config()).await;
     post_receive(&far, GRH_LENGTH + 4).await;
     post_receive(&far, GRH_LENGTH + 4).await;
     for message in [&[1; 100][..], b"fits"] {
@@ -87,9 +77,7 @@ async fn a_datagram_that_is_too_long_for_its_receive_spares_the_queue_pair() {
 
 #[tokio::test]
 async fn datagrams_arrive_on_a_shared_queue_with_their_sender() {
-    let Some((near, _)) = ends(config()).await else {
-        return;
-    };
+    let (near, _) = ends(config()).await;
     let shared = near.port().shared_receive_queue(1).await.unwrap();
     let far = shared.queue_pair(UD).await.unwrap();
     shared

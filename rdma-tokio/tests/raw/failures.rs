@@ -124,3 +124,27 @@ async fn what_a_device_lacks_is_unsupported() {
         assert_fails(refused, unsupported, name);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Soft-iWARP"]
+async fn soft_iwarp_refuses_what_it_lacks() {
+    let (port, unsupported) = (open(config()).await, ErrorKind::Unsupported);
+    let near = port.queue_pair(RC).await.unwrap();
+    assert_fails(
+        near.connect(near.address()).await,
+        unsupported,
+        "connection manager",
+    );
+    for kind in [UC, UD] {
+        assert_fails(port.queue_pair(kind).await, unsupported, "siw0");
+    }
+    let region = port.expose(vec![0; 8], Rights::ATOMIC).await;
+    assert_eq!(region.as_ref().unwrap_err().buffer, [0; 8]);
+    assert_fails(region, unsupported, "atomics");
+    let (client, _server) = pair(config()).await;
+    let (send, message) = (
+        Operation::Send { immediate: Some(1) },
+        filled(client.port(), b"marked").await,
+    );
+    assert_fails(run(&client, send, message).await, unsupported, "immediate");
+}

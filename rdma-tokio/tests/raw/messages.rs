@@ -14,12 +14,6 @@ async fn messages_of_any_length_cross_in_both_directions() {
 #[tokio::test]
 async fn rc_and_uc_connect_by_exchanging_addresses() {
     let port = open(config()).await;
-    if is_iwarp() {
-        let near = port.queue_pair(RC).await.unwrap();
-        let connected = near.connect(near.address()).await;
-        assert_fails(connected, ErrorKind::Unsupported, "connection manager");
-        return assert_fails(port.queue_pair(UC).await, ErrorKind::Unsupported, "siw0");
-    }
     for kind in [RC, UC] {
         let (near, far) = exchanged(&port, kind).await;
         let again = near.connect(far.address()).await;
@@ -85,9 +79,6 @@ async fn immediate_data_comes_with_its_message() {
     post_receive(&server, 8).await;
     let (immediate, message) = (Some(0x0102_0304), filled(client.port(), b"marked").await);
     let sent = run(&client, Operation::Send { immediate }, message).await;
-    if is_iwarp() {
-        return assert_fails(sent, ErrorKind::Unsupported, "immediate");
-    }
     let got = bounded(server.recv()).await.unwrap();
     assert_eq!((got.immediate, got.written), (immediate, None));
     assert_eq!(

@@ -12,8 +12,11 @@ async fn writes_and_reads_reach_exposed_memory() {
     let region = region.await.unwrap();
     let mut target = region.remote_address();
     target.address += 8;
-    let write = |immediate| Operation::Write { target, immediate };
-    run(&client, write(None), filled(port, &message).await)
+    let write = Operation::Write {
+        target,
+        immediate: None,
+    };
+    run(&client, write, filled(port, &message).await)
         .await
         .unwrap();
     let (read, parts) = (
@@ -21,27 +24,33 @@ async fn writes_and_reads_reach_exposed_memory() {
         buffers(port, &[1000, 8000]).await,
     );
     assert!(contents(&run(&client, read, parts).await.unwrap()) == message);
-
-    if !is_iwarp() {
-        post_receive(&server, 8).await;
-        run(&client, write(Some(5)), filled(port, &message[..100]).await)
-            .await
-            .unwrap();
-        let got = bounded(server.recv()).await.unwrap();
-        assert_eq!((got.immediate, got.written), (Some(5), Some(100)));
-        assert_eq!(contents(&got.buffers), []);
-    }
     assert!(region.revoke().await.unwrap()[8..] == message);
+}
+
+#[tokio::test]
+async fn a_write_with_immediate_data_takes_a_receive() {
+    let (client, server) = pair(config()).await;
+    let region = server
+        .port()
+        .expose(vec![0; 100], Rights::WRITE)
+        .await
+        .unwrap();
+    let (target, immediate) = (region.remote_address(), Some(5));
+    post_receive(&server, 8).await;
+    let data = filled(client.port(), &[7; 100]).await;
+    run(&client, Operation::Write { target, immediate }, data)
+        .await
+        .unwrap();
+    let got = bounded(server.recv()).await.unwrap();
+    assert_eq!((got.immediate, got.written), (Some(5), Some(100)));
+    assert_eq!(contents(&got.buffers), []);
+    assert_eq!(region.revoke().await.unwrap(), [7; 100]);
 }
 
 #[tokio::test]
 async fn atomics_give_the_old_value() {
     let (client, server) = pair(config()).await;
     let region = server.port().expose(vec![0; 8], Rights::ATOMIC).await;
-    if is_iwarp() {
-        assert_eq!(region.as_ref().unwrap_err().buffer, [0; 8]);
-        return assert_fails(region, ErrorKind::Unsupported, "atomics");
-    }
     let (region, mut word) = (region.unwrap(), [0; 8]);
     region.copy_in(0, &40_u64.to_ne_bytes()).unwrap();
     let target = region.remote_address();

@@ -3,7 +3,7 @@
 //! Its client names a source, which the server READs, and then a sink, to which the server WRITEs
 //! the same text. The server answers each with a message of the same length.
 
-use crate::support::*;
+use crate::{common::in_vm, support::*};
 use bytes::{Buf, BufMut};
 use std::process::Stdio;
 use tokio::process::{Child, Command};
@@ -11,14 +11,6 @@ use tokio::process::{Child, Command};
 const ADDRESS: &str = "192.0.2.1";
 const SIZE: usize = 64;
 const MESSAGE: usize = 16;
-
-fn can_run() -> bool {
-    let in_vm = std::env::var_os("RDMA_TEST_VM").is_some();
-    if !in_vm {
-        eprintln!("not run: rping needs the virtual machine's devices");
-    }
-    in_vm
-}
 
 fn rping(role: &str, port: u16) -> Child {
     let mut command = Command::new("rping");
@@ -52,10 +44,9 @@ async fn offered(server: &QueuePair) -> RemoteAddress {
 }
 
 #[tokio::test]
+#[ignore = "needs the virtual machine"]
 async fn a_stock_server_is_dialled_and_reaches_exposed_memory() {
-    if !can_run() {
-        return;
-    }
+    assert!(in_vm());
     // Below the ports that other tests are given. The server does not say when it listens.
     let address = (ADDRESS, 7174);
     let _server = rping("-s", address.1);
@@ -79,10 +70,9 @@ async fn a_stock_server_is_dialled_and_reaches_exposed_memory() {
 }
 
 #[tokio::test]
+#[ignore = "needs the virtual machine"]
 async fn a_stock_client_is_accepted_and_gets_its_text_back() {
-    if !can_run() {
-        return;
-    }
+    assert!(in_vm());
     let mut host = Host::new(config()).await;
     let client = rping("-c", host.listener.local_addr().port());
     let server = queue_pair(&host.port).await;

@@ -47,7 +47,7 @@ async fn the_gid_toward_a_peer_is_that_of_the_source_address() {
 #[tokio::test]
 async fn gid_index_sets_the_source_of_packets() {
     let device = with_gids(&MIXED_TABLE);
-    let (near, far) = datagrams::ends(on(&device).gid_index(1)).await.unwrap();
+    let (near, far) = datagrams::ends(on(&device).gid_index(1)).await;
     post_receive(&far, 64).await;
     datagrams::send_to(&near, far.address(), QUEUE_KEY, b"")
         .await
@@ -83,7 +83,7 @@ async fn the_device_and_port_are_those_named_and_must_be_active() {
 #[tokio::test]
 async fn lid_offset_moves_the_source_lid_within_the_lmc() {
     let device = Profile::new().infiniband(0x40, 2).install();
-    let (near, far) = datagrams::ends(on(&device).lid_offset(3)).await.unwrap();
+    let (near, far) = datagrams::ends(on(&device).lid_offset(3)).await;
     assert_eq!((near.address().lid, near.address().gid), (0x43, None));
     post_receive(&far, 64).await;
     datagrams::send_to(&near, far.address(), QUEUE_KEY, b"")
@@ -97,13 +97,10 @@ async fn lid_offset_moves_the_source_lid_within_the_lmc() {
 
 #[tokio::test]
 async fn the_device_runs_with_the_mtu_service_level_and_traffic_class() {
-    // iWARP leaves all three to TCP.
-    let stand_in = Profile::new().install();
-    let base = if is_iwarp() { on(&stand_in) } else { config() };
     // Soft-RoCE takes a service level, but does not keep it.
     let level = if device().starts_with("rxe") { 0 } else { 5 };
     let mtu = Mtu::try_from(512).unwrap();
-    let mut host = Host::new(base.mtu(mtu).service_level(5).traffic_class(0x68)).await;
+    let mut host = Host::new(config().mtu(mtu).service_level(5).traffic_class(0x68)).await;
     for (near, far) in [exchanged(&host.port, RC).await, host.pair().await] {
         for params in [near.params(), far.params()] {
             assert_eq!(
@@ -117,9 +114,7 @@ async fn the_device_runs_with_the_mtu_service_level_and_traffic_class() {
 
 #[tokio::test]
 async fn traffic_class_is_in_a_datagrams_header() {
-    let Some((near, far)) = datagrams::ends(config().traffic_class(0x68)).await else {
-        return;
-    };
+    let (near, far) = datagrams::ends(config().traffic_class(0x68)).await;
     post_receive(&far, 64).await;
     datagrams::send_to(&near, far.address(), QUEUE_KEY, b"")
         .await
@@ -205,17 +200,14 @@ async fn messages_are_inline_up_to_the_limit_or_the_grant() {
 
 #[tokio::test]
 async fn rnr_retry_count_decides_whether_a_send_waits_for_a_receive() {
-    // iWARP has no such retries.
-    let stand_in = Profile::new().install();
-    let base = if is_iwarp() { on(&stand_in) } else { config() };
-    let (near, _far) = exchanged(&open(base.clone().rnr_retry_count(0)).await, RC).await;
+    let (near, _far) = exchanged(&open(config().rnr_retry_count(0)).await, RC).await;
     assert_fails(
         run(&near, SEND, Buffers::new()).await,
         ErrorKind::TimedOut,
         "RNR",
     );
 
-    let (near, far) = exchanged(&open(base.rnr_retry_count(7)).await, RC).await;
+    let (near, far) = exchanged(&open(config().rnr_retry_count(7)).await, RC).await;
     let mut posted = near.post(SEND, Buffers::new()).await.unwrap();
     assert_waits(&mut posted).await;
     post_receive(&far, 8).await;

@@ -93,7 +93,7 @@ async fn ipv6_works_on_a_specific_address_and_link_local_needs_its_scope() {
 }
 
 #[tokio::test]
-async fn the_source_address_and_its_gid_follow_connect_from() {
+async fn the_source_address_follows_connect_from() {
     let sources: [IpAddr; 2] = match in_vm() {
         true => [[192, 0, 2, 1].into(), add_address("192.0.2.3").await.ip()],
         false => [[127, 0, 0, 1].into(), [127, 0, 0, 3].into()],
@@ -104,17 +104,27 @@ async fn the_source_address_and_its_gid_follow_connect_from() {
     for source in sources {
         let (client, _) = meet(&listener, plain.connect_from(source, address)).await;
         assert_eq!(client.local_addr().ip(), source);
-        if in_vm() && !is_iwarp() {
-            let index = gid_index_of(source).unwrap();
-            assert_eq!(client.params().gid_index(), Some(index));
-            let forced = endpoint(config().gid_index(index));
-            let (client, _) = meet(&listener, forced.connect(address)).await;
-            assert_eq!(client.params().gid_index(), Some(index));
-            assert_eq!(client.local_addr().ip(), source);
-        }
     }
     let mixed = plain.connect_from("::1".parse().unwrap(), address).await;
     assert_fails(mixed, ErrorKind::InvalidInput, &["IP version"]);
+}
+
+#[tokio::test]
+#[ignore = "needs Soft-RoCE"]
+async fn the_gid_follows_the_source_address_and_the_address_follows_gid_index() {
+    let sources: [IpAddr; 2] = [[192, 0, 2, 1].into(), add_address("192.0.2.5").await.ip()];
+    let plain = endpoint(config());
+    let listener = ok(plain.listen((sources[0], 0))).await;
+    let address = listener.local_addr();
+    for source in sources {
+        let index = gid_index_of(source).unwrap();
+        let (client, _) = meet(&listener, plain.connect_from(source, address)).await;
+        assert_eq!(client.params().gid_index(), Some(index));
+        let forced = endpoint(config().gid_index(index));
+        let (client, _) = meet(&listener, forced.connect(address)).await;
+        assert_eq!(client.params().gid_index(), Some(index));
+        assert_eq!(client.local_addr().ip(), source);
+    }
 }
 
 #[tokio::test]
@@ -125,13 +135,18 @@ async fn a_gid_index_that_cannot_work_names_device_port_and_index() {
     let listener = ok(endpoint(Config::default()).listen("0.0.0.0:0")).await;
     let failed = bounded(unnamed.connect(listener.local_addr())).await;
     assert_fails(failed, ErrorKind::InvalidInput, &["index 200"]);
-    if in_vm() && !is_iwarp() {
-        let index = gid_index_of("2001:db8::1".parse().unwrap()).unwrap();
-        let wrong = endpoint(config().gid_index(index));
-        let failed = bounded(wrong.connect(("192.0.2.1", listener.local_addr().port()))).await;
-        let words = [&device(), "port 1", &format!("index {index}")];
-        assert_fails(failed, ErrorKind::InvalidInput, &words);
-    }
+}
+
+#[tokio::test]
+#[ignore = "needs Soft-RoCE"]
+async fn a_gid_index_of_the_other_ip_version_names_device_port_and_index() {
+    assert!(in_vm());
+    let listener = ok(endpoint(config()).listen("0.0.0.0:0")).await;
+    let index = gid_index_of("2001:db8::1".parse().unwrap()).unwrap();
+    let wrong = endpoint(config().gid_index(index));
+    let failed = bounded(wrong.connect(("192.0.2.1", listener.local_addr().port()))).await;
+    let words = [&device(), "port 1", &format!("index {index}")];
+    assert_fails(failed, ErrorKind::InvalidInput, &words);
 }
 
 #[tokio::test]
@@ -160,17 +175,23 @@ async fn a_named_device_or_port_is_used_or_the_call_fails() {
     let second_port = endpoint(Config::default().port(2));
     let failed = bounded(second_port.connect(address)).await;
     assert_fails(failed, unavailable, &["port 1", "settings rule out"]);
-    if in_vm() {
-        let (near, far) = (endpoint(config()), device().replace('0', "1"));
-        assert_fails(near.listen("192.0.2.2:0").await, unavailable, &[&far]);
-        assert_fails(near.listen("127.0.0.1:0").await, unavailable, &["loopback"]);
-        let shm = endpoint(config().device("shm"));
-        let foreign = shm.connect("192.0.2.99:1").await;
-        assert_fails(foreign, unavailable, &["shm reaches only this host"]);
-        let unrouted = bounded(endpoint(Config::default()).connect("192.0.2.99:1")).await;
-        assert_fails(unrouted, unavailable, &["192.0.2.99"]);
-        let far = endpoint(config().device(far));
-        let refused = bounded(far.connect(("192.0.2.2", address.port()))).await;
-        assert_fails(refused, ErrorKind::ConnectionRefused, &["does not serve"]);
-    }
+}
+
+#[tokio::test]
+#[ignore = "needs the virtual machine"]
+async fn an_address_that_the_named_device_does_not_reach_is_an_error() {
+    assert!(in_vm());
+    let listener = ok(endpoint(config()).listen("0.0.0.0:0")).await;
+    let (address, unavailable) = (listener.local_addr(), ErrorKind::AddrNotAvailable);
+    let (near, far) = (endpoint(config()), device().replace('0', "1"));
+    assert_fails(near.listen("192.0.2.2:0").await, unavailable, &[&far]);
+    assert_fails(near.listen("127.0.0.1:0").await, unavailable, &["loopback"]);
+    let shm = endpoint(config().device("shm"));
+    let foreign = shm.connect("192.0.2.99:1").await;
+    assert_fails(foreign, unavailable, &["shm reaches only this host"]);
+    let unrouted = bounded(endpoint(Config::default()).connect("192.0.2.99:1")).await;
+    assert_fails(unrouted, unavailable, &["192.0.2.99"]);
+    let far = endpoint(config().device(far));
+    let refused = bounded(far.connect(("192.0.2.2", address.port()))).await;
+    assert_fails(refused, ErrorKind::ConnectionRefused, &["does not serve"]);
 }

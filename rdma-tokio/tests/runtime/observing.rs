@@ -97,10 +97,10 @@ async fn a_fatal_event_is_reported_and_fails_the_connections() {
     transfer_both_ways(&connect(&endpoint, &endpoint).await, &[1]).await;
 }
 
-/// Only RoCE has a GID for each address, so elsewhere a test device raises the event.
+/// Only RoCE has a GID for each address, so on shm a test device raises the event.
 #[tokio::test]
 async fn a_new_address_is_a_gid_change() {
-    let (is_roce, stand_in) = (in_vm() && !is_iwarp(), Profile::new().install());
+    let (is_roce, stand_in) = (in_vm(), Profile::new().install());
     let name = if is_roce {
         device()
     } else {

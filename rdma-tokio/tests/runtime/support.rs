@@ -12,10 +12,6 @@ use std::{fmt::Debug, process::Command};
 /// How long a test watches for something that must not happen.
 pub const A_WHILE: Duration = Duration::from_millis(100);
 
-pub fn in_vm() -> bool {
-    std::env::var_os("RDMA_TEST_VM").is_some()
-}
-
 pub fn attributes() -> DeviceAttributes {
     Device::open(&device()).unwrap().attributes().clone()
 }
@@ -172,6 +168,7 @@ pub fn output_of(variables: &[(&str, &str)], body: impl AsyncFnOnce()) -> Option
     let output = Command::new(std::env::current_exe().unwrap())
         .args([
             "--nocapture",
+            "--include-ignored",
             "--exact",
             std::thread::current().name().unwrap(),
         ])

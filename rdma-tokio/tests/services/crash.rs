@@ -13,7 +13,7 @@ const ADDRESS: &str = "SERVICES_TEST_ADDRESS";
 
 #[tokio::test]
 #[ignore = "the process that the other tests start and kill"]
-async fn victim() {
+async fn main() {
     let address = std::env::var(ADDRESS).unwrap();
     let connection = endpoint(config()).connect(address).await.unwrap();
     connection.send("last words").await.unwrap();
@@ -23,7 +23,7 @@ async fn victim() {
 async fn connect_to_victim() -> (Connection, Child) {
     let listener = endpoint(config()).listen("0.0.0.0:0").await.unwrap();
     let victim = Command::new(std::env::current_exe().unwrap())
-        .args(["--ignored", "--exact", "crash::victim"])
+        .args(["--ignored", "--exact", "crash::main"])
         .env(ADDRESS, listener.local_addr().to_string())
         .stdout(Stdio::null())
         .kill_on_drop(true)

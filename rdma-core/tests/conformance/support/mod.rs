@@ -86,6 +86,14 @@ pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind) -> String {
     error.to_string()
 }
 
+/// Checks that a call succeeds if the device claims the feature, and else is `Unsupported`.
+#[track_caller]
+pub fn assert_supported<T>(outcome: Result<T>, claimed: bool) {
+    let expected = (!claimed).then_some(ErrorKind::Unsupported);
+    let error = outcome.err();
+    assert_eq!(error.as_ref().map(Error::kind), expected, "{error:?}");
+}
+
 /// Checks that a post took nothing.
 #[track_caller]
 pub fn assert_refused(outcome: Result<(), PostError>, kind: ErrorKind) {
@@ -112,7 +120,11 @@ pub fn child_argument() -> Option<String> {
 /// A command that runs the calling test again, alone in a new process.
 pub fn child(argument: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]);
+    command.args([
+        "--include-ignored",
+        "--exact",
+        thread::current().name().unwrap(),
+    ]);
     command.env("RDMA_TEST_CHILD", argument);
     command
 }

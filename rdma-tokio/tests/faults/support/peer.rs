@@ -122,9 +122,7 @@ impl Peer {
 #[tokio::test]
 #[ignore = "other tests run this as their peer"]
 async fn main() {
-    if std::env::var_os(IS_PEER).is_none() {
-        return;
-    }
+    std::env::var_os(IS_PEER).expect("only other tests start this");
     for order in std::io::stdin().lines() {
         let fields: Vec<u64> = order
             .unwrap()
