@@ -164,21 +164,26 @@ async fn a_notification_arrives_behind_all_of_its_data() {
 }
 
 #[tokio::test]
-async fn atomics_work_or_are_unsupported() {
+async fn atomics_are_unsupported_only_where_the_device_says_so() {
     let pair = pair().await;
     let (client, server) = &pair;
     let plain = ok(server.grant(vec![0; 8], Rights::WRITE)).await;
-    let (granted, denied) = (
-        bounded(server.grant(vec![0; 24], Rights::ATOMIC)).await,
-        client.fetch_add(&plain.token(), 0, 1).await,
-    );
-    if !attributes().atomics {
+    let granted = bounded(server.grant(vec![0; 24], Rights::ATOMIC)).await;
+    let denied = client.fetch_add(&plain.token(), 0, 1).await;
+    if attributes().atomics {
+        granted.unwrap();
+        assert_fails(denied, ErrorKind::PermissionDenied, &["ATOMIC"]);
+    } else {
         assert_fails(granted, ErrorKind::Unsupported, &[&device(), "atomics"]);
         assert_fails(denied, ErrorKind::Unsupported, &[&device(), "atomics"]);
-        return transfer_both_ways(&pair, &[1]).await;
     }
-    assert_fails(denied, ErrorKind::PermissionDenied, &["ATOMIC"]);
-    let grant = granted.unwrap();
+    transfer_both_ways(&pair, &[1]).await;
+}
+
+#[tokio::test]
+async fn atomics_give_the_old_value_and_store_the_new() {
+    let (client, server) = pair().await;
+    let grant = ok(server.grant(vec![0; 24], Rights::ATOMIC)).await;
     let (token, invalid) = (&grant.token(), ErrorKind::InvalidInput);
     assert_fails(client.fetch_add(token, 4, 1).await, invalid, &["aligned"]);
     assert_fails(client.fetch_add(token, 24, 1).await, invalid, &["of 24"]);
