@@ -164,6 +164,6 @@ fn run(flags: &Flags) -> Result<()> {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    rdma_examples::init_logging();
+    rdma_examples::init();
     rdma_examples::exit_status(run(&flags))
 }

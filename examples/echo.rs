@@ -2,6 +2,7 @@
 
 // ANCHOR: all
 use rdma_tokio::{Config, Connection, Endpoint, Result};
+use std::io::{Write, stdout};
 
 // ANCHOR: echo
 async fn echo(connection: Connection) -> Result<()> {
@@ -29,7 +30,7 @@ async fn main() -> Result<()> {
     let client = endpoint.connect(address).await?;
     client.send("hello").await?;
     assert_eq!(client.recv().await?, Some("hello".into()));
-    println!("echoed over {}", client.params().device());
+    _ = writeln!(stdout(), "echoed over {}", client.params().device());
     client.close().await
     // ANCHOR_END: client
 }

@@ -142,7 +142,7 @@ async fn call(flags: &Flags, server: &str) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
-    rdma_examples::init_logging();
+    rdma_examples::init();
     let client = async |server: &str| call(&flags, server).await;
     rdma_examples::exit_status(match flags.placement.is_server() {
         true => serve(&flags).await,

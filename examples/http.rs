@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 #[tokio::main]
 async fn main() -> Result<()> {
+    rdma_examples::init();
     let endpoint = Endpoint::new(Config::from_env()?)?;
 
     // ANCHOR: axum

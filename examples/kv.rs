@@ -228,7 +228,7 @@ async fn run_clients(flags: &Flags, server: &str) -> Result<()> {
 #[tokio::main]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
-    rdma_examples::init_logging();
+    rdma_examples::init();
     let clients = async |server: &str| run_clients(&flags, server).await;
     rdma_examples::exit_status(match flags.placement.is_server() {
         true => serve(&flags.placement).await,

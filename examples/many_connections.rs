@@ -24,7 +24,7 @@ async fn greet(connection: &Connection) -> Result<()> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    rdma_examples::init_logging();
+    rdma_examples::init();
     let count = std::env::args()
         .nth(1)
         .map(|count| rdma_examples::positive(&count));

@@ -168,7 +168,7 @@ async fn run(flags: &Flags) -> Result<()> {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    rdma_examples::init_logging();
+    rdma_examples::init();
     rdma_examples::exit_status(
         flags
             .runtime()

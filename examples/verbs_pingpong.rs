@@ -186,6 +186,6 @@ async fn run(flags: &Flags) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
-    rdma_examples::init_logging();
+    rdma_examples::init();
     rdma_examples::exit_status(run(&flags).await)
 }

@@ -7,8 +7,16 @@ pub mod pingpong;
 pub mod service;
 pub mod verbs_pingpong;
 
+use nix::sys::signal::{SigHandler, Signal, signal};
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+/// Sets up logging, and lets a closed output end the program quietly, as in `pingpong | head -1`.
+pub fn init() {
+    // SAFETY: the default action runs no code of this program.
+    unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.expect("SIGPIPE can be reset");
+    init_logging();
+}
 
 /// Logs to standard error: warnings, or what `RUST_LOG` asks for.
 pub fn init_logging() {

@@ -5,7 +5,9 @@ mod grpc;
 mod kv;
 mod process;
 
-use process::{device, example, run};
+use nix::sys::signal::Signal;
+use process::{DEADLINE, device, example, run};
+use std::{os::unix::process::ExitStatusExt, process::Stdio};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -32,6 +34,35 @@ async fn many_connections_share_queues() {
     let output = run(&mut program).await;
     let expected = "20 connections on 3 completion queues, with 960 of 1152 entries reserved";
     assert!(output.success().starts_with(expected), "{output:?}");
+}
+
+#[tokio::test]
+async fn no_example_panics_when_its_output_is_closed() {
+    for (name, arguments) in [
+        ("doctor", ""),
+        ("echo", ""),
+        ("grpc", "--pair -n 1"),
+        ("http", ""),
+        ("kv", "--pair -c 1 -n 1"),
+        ("many_connections", "1"),
+        ("pingpong", "--pair -e -n 1"),
+        ("verbs_pingpong", "--pair -e -n 1 -d shm"),
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let mut program = example(name);
+        program
+            .env("RDMA_TOKIO_DEVICE", "shm")
+            .args(arguments.split_whitespace());
+        let child = program
+            .stdout(closed)
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn();
+        let ended = tokio::time::timeout(DEADLINE, child.unwrap().wait_with_output());
+        let output = ended.await.unwrap().unwrap();
+        let by_sigpipe = output.status.signal() == Some(Signal::SIGPIPE as i32);
+        assert!(output.status.success() || by_sigpipe, "{name}: {output:?}");
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 /// Long enough for an emulated machine on a busy host.
-const DEADLINE: Duration = Duration::from_secs(180);
+pub const DEADLINE: Duration = Duration::from_secs(180);
 
 pub fn device() -> String {
     std::env::var("RDMA_TEST_DEVICE").unwrap_or_else(|_| "shm".into())
@@ -94,7 +94,11 @@ impl Running {
 
     /// Starts a server on a free port, and gives the arguments with which a client reaches it.
     pub async fn server(name: &str) -> (Self, String) {
-        let mut server = Self::start(&mut on_device(name, "-p 0"));
+        Self::server_with(name, "-p 0").await
+    }
+
+    pub async fn server_with(name: &str, arguments: &str) -> (Self, String) {
+        let mut server = Self::start(&mut on_device(name, arguments));
         let line = server.line().await;
         let address = line.trim().strip_prefix("listening on ").expect(&line);
         let port = address.parse::<SocketAddr>().unwrap().port();
