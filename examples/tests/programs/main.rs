@@ -4,6 +4,7 @@ mod doctor;
 mod grpc;
 mod kv;
 mod process;
+mod released;
 
 use nix::sys::signal::Signal;
 use process::{DEADLINE, device, example, run};

@@ -1,0 +1,43 @@
+//! Today's programs against the released ones, which `.ci/released build` makes.
+//!
+//! The promise covers the wire. It does not cover shm, whose own format may change.
+
+use crate::process::{Running, on_device, run};
+
+/// Each way round, the names of the server and of the client.
+fn roles(name: &str) -> [[String; 2]; 2] {
+    let released = format!("released_{name}");
+    [[released.clone(), name.into()], [name.into(), released]]
+}
+
+#[tokio::test]
+#[ignore = "needs the virtual machine and the released programs"]
+async fn pingpong_works_in_both_roles() {
+    for [server, client] in roles("pingpong") {
+        for (flags, report) in [
+            ("-e -c -s 64 -n 50 -r 2 --await-sends", "50 iters"),
+            ("-e -c -s 200000 -n 3 -q 2", "6 iters"),
+            ("-e -c -s 100 -n 2000 --stream", "2000 iters"),
+        ] {
+            let (serving, target) = Running::server_with(&server, &format!("{flags} -p 0")).await;
+            let called = run(&mut on_device(&client, &format!("{flags} {target}"))).await;
+            for output in [called, serving.finish().await] {
+                assert!(output.success().contains(report), "{server}: {output:?}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the virtual machine and the released programs"]
+async fn kv_works_in_both_roles() {
+    for [server, client] in roles("kv") {
+        let (serving, target) = Running::server(&server).await;
+        let called = run(&mut on_device(&client, &format!("-c 2 -n 8 {target}"))).await;
+        let report = "16 values stored and checked, 4 of them fetched by READ";
+        assert!(called.success().contains(report), "{server}: {called:?}");
+        let stopped = serving.interrupt().await;
+        assert!(!stopped.stderr.contains("lost the client"), "{stopped:?}");
+        stopped.success();
+    }
+}
