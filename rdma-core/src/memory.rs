@@ -10,7 +10,7 @@ mod pinning;
 mod shared_copy;
 pub use pages::Pages;
 pub use pinning::{page_size, pin_limit, pinned_bytes};
-pub(crate) use shared_copy::{load_shared, store_shared};
+pub(crate) use shared_copy::{load_shared, store_shared, stream_shared};
 
 bitflags::bitflags! {
     /// What the device and peers may do with memory. The device may always read it.
@@ -196,7 +196,7 @@ impl MemoryRegion {
     pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
         let start = self.range(offset, source.len())?;
         // SAFETY: the range is inside the region, to which safe code holds no reference.
-        unsafe { store_shared(start, source) };
+        unsafe { store_shared(source.as_ptr(), start, source.len()) };
         Ok(())
     }
 
@@ -207,7 +207,7 @@ impl MemoryRegion {
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let start = self.range(offset, target.len())?;
         // SAFETY: the range is inside the region, to which safe code holds no reference.
-        unsafe { load_shared(start, target) };
+        unsafe { load_shared(start, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 

@@ -1,9 +1,7 @@
 //! A peer that breaks the rules ends its own connection and no other.
 
 use crate::*;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
 use rdma_core::testing::{fuzz_control_message, fuzz_rings};
-use std::os::fd::AsRawFd;
 
 /// The same bytes for the same seed, half of them small enough to pass for a field.
 fn noise(seed: u64, length: usize) -> Vec<u8> {
@@ -53,18 +51,8 @@ fn garbage_on_a_link_closes_it_and_the_listener_goes_on() {
     let device = Profile::new().install();
     let (connector, acceptor) = (plan(device.name()), plan(device.name()));
     let listener = acceptor.listen();
-    let name = format!("rdma-tokio/1/{}/{}", device.name(), listener.address());
-    for garbage in [&[0xff; 9][..], &[3, 1], &[2; 10_000]] {
-        let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
-        let link = socket::socket(AddressFamily::Unix, kind, flags, None).unwrap();
-        let address = UnixAddr::new_abstract(name.as_bytes()).unwrap();
-        socket::connect(link.as_raw_fd(), &address).unwrap();
-        socket::send(link.as_raw_fd(), garbage, MsgFlags::empty()).unwrap();
-        assert!(is_readable(&link, PATIENCE));
-        assert_eq!(
-            socket::recv(link.as_raw_fd(), &mut [0], MsgFlags::empty()),
-            Ok(0)
-        );
+    for garbage in [&[0xff; 9][..], &[0x42, 3, 1], &[0x42; 10_000]] {
+        assert_eq!(formats::ask(&device, &listener, garbage), []);
     }
     let client = connector.call(listener.address());
     client.exchange(&connector.complete(&client, &acceptor, &listener), 8);

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod faults;
+mod formats;
 mod hostile;
 mod processes;
 mod profiles;

@@ -114,6 +114,44 @@ fn a_probe_fails_once_the_peer_is_dead() {
 }
 
 #[test]
+fn a_connector_killed_during_the_handshake_is_a_reset() {
+    let plan = plan("shm");
+    if let Some(address) = child_argument() {
+        return wait_for_parent(&plan.call(address.parse().unwrap()));
+    }
+    let listener = plan.listen();
+    let process = Process::start(&listener.address().to_string());
+    let server = plan.prepare(listener.request().0);
+    drop(process);
+    expect_event!(server.cm(), CmEventKind::Disconnected);
+    assert_fails(plan.accept(&server), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn an_acceptor_killed_during_the_handshake_is_a_reset() {
+    let plan = plan("shm");
+    let listener = plan.listen();
+    // The child's own address travels as the private data of a request.
+    if let Some(address) = child_argument() {
+        let mut messenger = plan.clone();
+        messenger.data = listener.address().port().to_le_bytes().into();
+        let _call = messenger.call(address.parse().unwrap());
+        let server = plan.prepare(listener.request().0);
+        plan.accept(&server).unwrap();
+        return wait_for_parent(&server);
+    }
+    let process = Process::start(&listener.address().to_string());
+    let (data, mut address) = (listener.request().1.private_data, listener.address());
+    address.set_port(u16::from_le_bytes([data[0], data[1]]));
+    let client = plan.call(address);
+    expect_event!(client.cm(), CmEventKind::Accepted(_));
+    drop(process);
+    expect_event!(client.cm(), CmEventKind::Disconnected);
+    let established = client.cm().id.establish(&client.queue_pair, &plan.link);
+    assert_fails(established, ErrorKind::ConnectionReset);
+}
+
+#[test]
 fn a_gid_leads_to_a_queue_pair_of_another_process() {
     let plan = plan("shm");
     let end = plan.host.end(RC, plan.capacity);

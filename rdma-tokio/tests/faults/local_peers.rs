@@ -2,11 +2,19 @@
 
 use crate::support::*;
 use nix::{
-    sys::signal::{Signal, kill},
+    libc,
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction},
+    },
     unistd::Pid,
 };
 use rdma_tokio::Token;
-use std::{env, fs, process::Stdio};
+use std::{
+    env, fs,
+    process::Stdio,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+};
 use tokio::process::Child;
 
 const PARENT: &str = "RDMA_TEST_PARENT";
@@ -83,4 +91,73 @@ async fn a_stopped_peer_is_not_declared_dead_whatever_waits_for_it() {
     assert_eq!(read.unwrap(), [7; 8][..]);
     written.unwrap();
     sent.unwrap();
+}
+
+async fn echo_long_and_short(client: &Connection, server: &Connection) {
+    exchange(client, server).await;
+    let series = async {
+        tokio::join!(
+            send_series(client, 3, 300_000),
+            expect_series(server, 3, 300_000)
+        )
+    };
+    bounded(series).await.0.unwrap();
+}
+
+#[tokio::test]
+async fn a_file_size_limit_shrinks_the_rings_or_is_named() {
+    process::alone(async {
+        let (_, hard) = getrlimit(Resource::RLIMIT_FSIZE).unwrap();
+        setrlimit(Resource::RLIMIT_FSIZE, 100 << 10, hard).unwrap();
+        let (client, server) = pair_with(shm(), shm()).await;
+        echo_long_and_short(&client, &server).await;
+
+        setrlimit(Resource::RLIMIT_FSIZE, 0, hard).unwrap();
+        let endpoint = endpoint(shm());
+        let listener = endpoint.listen("127.0.0.1:0").await.unwrap();
+        let error = bounded(endpoint.connect(listener.local_addr())).await;
+        assert_error(&error.unwrap_err(), ErrorKind::FileTooLarge, "RLIMIT_FSIZE");
+        echo_long_and_short(&client, &server).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_profilers_signals_to_every_thread_fail_nothing() {
+    static CAUGHT: AtomicUsize = AtomicUsize::new(0);
+    static DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: libc::c_int) {
+        CAUGHT.fetch_add(1, Relaxed);
+    }
+    fn profile() {
+        while !DONE.load(Relaxed) {
+            for thread in fs::read_dir("/proc/self/task").unwrap().flatten() {
+                let thread: i32 = thread.file_name().to_str().unwrap().parse().unwrap();
+                // SAFETY: it signals a thread of this process, which has a handler.
+                unsafe {
+                    libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGPROF)
+                };
+            }
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+    process::alone(async {
+        let action = SigAction::new(
+            SigHandler::Handler(count),
+            SaFlags::empty(),
+            SigSet::empty(),
+        );
+        // SAFETY: the handler only counts.
+        unsafe { sigaction(Signal::SIGPROF, &action) }.unwrap();
+        let profiler = std::thread::spawn(profile);
+        eventually("the first signal", || CAUGHT.load(Relaxed) > 0).await;
+        for _ in 0..times(30, 3) {
+            let (client, server) = pair_with(events_only(shm()), events_only(shm())).await;
+            echo_long_and_short(&client, &server).await;
+            bounded(client.close()).await.unwrap();
+        }
+        DONE.store(true, Relaxed);
+        profiler.join().unwrap();
+    })
+    .await;
 }

@@ -14,15 +14,16 @@
 
 mod fuzz;
 
-pub use super::faults::{Counters, Object};
+pub use super::model::{Counters, Object};
 pub use fuzz::{fuzz_control_message, fuzz_rings};
 
 use super::{
-    Shm,
-    faults::Faults,
-    model::{MAX_QUEUE_DEPTH, Model},
-    node::Running,
-    qp::Pair,
+    error::opaque_debug,
+    fabric::Node,
+    format::MAX_QUEUE_DEPTH,
+    model::{Faults, Model},
+    provider::Shm,
+    qp::Qp,
 };
 use crate::{
     Completion, DeviceAttributes, DeviceEvent, Gid, GidEntry, GidType, LinkLayer, Mtu, PortState,
@@ -35,15 +36,14 @@ use std::{
     sync::{Arc, Weak, atomic::Ordering::SeqCst},
 };
 
-static INSTALLED: Mutex<BTreeMap<String, Arc<Model>>> = Mutex::new(BTreeMap::new());
+static INSTALLED: Mutex<BTreeMap<String, Arc<Shm>>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn provider_of(name: &str) -> Option<Arc<dyn ProviderOps>> {
-    Some(Arc::new(Shm(INSTALLED.lock().get(name)?.clone())))
+    Some(INSTALLED.lock().get(name)?.clone())
 }
 
 /// The description of a device. It starts out as `shm` is. No device can resize a completion
 /// queue, since the API has no such call.
-#[derive(Debug)]
 pub struct Profile(Model);
 
 impl Default for Profile {
@@ -106,7 +106,10 @@ impl Profile {
     /// remote write, private data is not padded, and a request of 4 KiB must be signalled. It lacks
     /// immediate data, atomics, windows, UC, UD and the last-receive event, and is
     /// [pinning](Self::pinning).
-    pub fn iwarp(self) -> Self {
+    pub fn iwarp(mut self) -> Self {
+        self.0.pads_private_data = false;
+        self.0.retries_rnr = false;
+        self.0.acceptor_may_start = false;
         self.pinning().attributes(|limits| {
             limits.transport = Transport::Iwarp;
             limits.max_unsignaled_length = 4095;
@@ -145,7 +148,7 @@ impl Profile {
 
     /// Joins the fabric of `other`, so that the two devices reach each other.
     pub fn beside(mut self, other: &TestDevice) -> Self {
-        self.0.fabric.clone_from(&other.0.fabric);
+        self.0.fabric.clone_from(&other.0.model.fabric);
         self.0.faults = Some(Arc::new(Faults {
             black_hole: other.1.black_hole.clone(),
             ..Faults::default()
@@ -156,27 +159,27 @@ impl Profile {
     /// Makes the device known by name in this process, until the result is dropped.
     pub fn install(mut self) -> TestDevice {
         let faults = self.0.faults.get_or_insert_default().clone();
-        let model = Arc::new(self.0);
-        INSTALLED.lock().insert(model.name.clone(), model.clone());
-        TestDevice(model, faults)
+        let shm = Shm::new(self.0);
+        INSTALLED.lock().insert(shm.model.name.clone(), shm.clone());
+        TestDevice(shm, faults)
     }
 }
 
 /// The controls of an installed device.
-pub struct TestDevice(Arc<Model>, Arc<Faults>);
+pub struct TestDevice(Arc<Shm>, Arc<Faults>);
 
-super::opaque_debug!(TestDevice);
+opaque_debug!(Profile, TestDevice);
 
 impl Drop for TestDevice {
     fn drop(&mut self) {
-        INSTALLED.lock().remove(&self.0.name);
+        INSTALLED.lock().remove(&self.0.model.name);
     }
 }
 
 impl TestDevice {
     /// The name to open it by.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.model.name
     }
 
     /// What it has been asked to do so far.
@@ -210,9 +213,14 @@ impl TestDevice {
     /// and the connection manager's messages are lost.
     pub fn black_hole(&self, on: bool) {
         self.1.black_hole.store(on, SeqCst);
-        let fabric = |model: &&Arc<Model>| model.fabric == self.0.fabric;
-        let models: Vec<_> = INSTALLED.lock().values().filter(fabric).cloned().collect();
-        let pairs = models.iter().flat_map(|model| pairs_of(model));
+        let is_beside = |shm: &&Arc<Shm>| shm.model.fabric == self.0.model.fabric;
+        let devices: Vec<_> = INSTALLED
+            .lock()
+            .values()
+            .filter(is_beside)
+            .cloned()
+            .collect();
+        let pairs = devices.iter().flat_map(|shm| pairs_of(shm));
         pairs.for_each(|pair| pair.progress());
     }
 
@@ -248,15 +256,14 @@ impl TestDevice {
     pub fn inject_completion_beside(&self, queue_pair: u32, completion: Completion) {
         let queue = &self.pair(queue_pair).queue;
         queue.push(completion);
-        queue.announce();
+        queue.notifier.announce();
     }
 
     /// Raises `event` in every open context.
     pub fn inject_event(&self, event: DeviceEvent) {
-        if let Some(running) = running(&self.0) {
-            let contexts = running.node.contexts.lock().clone();
-            let contexts = contexts.iter().filter_map(Weak::upgrade);
-            contexts.for_each(|context| context.raise(event));
+        if let Some(node) = node(&self.0) {
+            let queues = node.device_events.lock().clone();
+            (queues.iter().filter_map(Weak::upgrade)).for_each(|events| events.push(event));
         }
     }
 
@@ -266,7 +273,7 @@ impl TestDevice {
             true => (PortState::Active, DeviceEvent::PortActive(1)),
             false => (PortState::Down, DeviceEvent::PortDown(1)),
         };
-        self.0.port.lock().state = state;
+        self.0.model.port.lock().state = state;
         self.black_hole(!active);
         self.inject_event(event);
     }
@@ -284,23 +291,25 @@ impl TestDevice {
         assert!(written, "the queue pair has no ring");
     }
 
-    fn pairs(&self) -> Vec<Arc<Pair>> {
+    fn pairs(&self) -> Vec<Arc<Qp>> {
         pairs_of(&self.0)
     }
 
-    fn pair(&self, number: u32) -> Arc<Pair> {
-        let pair = running(&self.0).and_then(|running| running.node.queue_pair(number));
+    fn pair(&self, number: u32) -> Arc<Qp> {
+        let pair = node(&self.0).and_then(|node| node.queue_pair(number));
         pair.expect("the device has no such queue pair")
     }
 }
 
-fn running(model: &Model) -> Option<Arc<Running>> {
-    model.running.lock().upgrade()
+fn node(shm: &Shm) -> Option<Arc<Node>> {
+    let thread = shm.thread.lock().upgrade()?;
+    Some(thread.node.clone())
 }
 
-fn pairs_of(model: &Model) -> Vec<Arc<Pair>> {
-    running(model).map_or_else(Vec::new, |running| {
-        let pairs = running.node.queue_pairs.lock();
-        pairs.by_number.values().cloned().collect()
+fn pairs_of(shm: &Shm) -> Vec<Arc<Qp>> {
+    node(shm).map_or_else(Vec::new, |node| {
+        let numbers: Vec<_> = node.queue_pairs.lock().keys().copied().collect();
+        let pairs = numbers.into_iter().filter_map(|own| node.queue_pair(own));
+        pairs.collect()
     })
 }

@@ -1,21 +1,21 @@
 //! What an id does when its peer speaks or goes away.
 
 use super::{
-    Id, host,
-    id::{Stage, State},
-    listener::socket_name,
-    padded,
+    host,
+    id::{Id, Stage, State},
 };
 use crate::{
     CmEventKind, CmId, Error, LinkSettings, Offer, Rejection,
     provider::shm::{
-        link::Link,
-        message::{Identity, Step, Terms},
-        service::Task,
+        error::Violation,
+        fabric::{Handler, Link},
+        format::{Identity, Message, Request, Step, Terms},
+        os::{Received, Task},
     },
 };
 use std::{
     io,
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,27 +26,6 @@ const MAX_REDIALS: u8 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const MAX_DOUBLINGS: u32 = 6;
 const MAX_REPEATS: u32 = 200;
-
-/// A request that has not been answered.
-pub(super) struct Attempt {
-    from: Identity,
-    settings: LinkSettings,
-    data: Vec<u8>,
-    redials: u8,
-    repeats: u32,
-}
-
-impl Attempt {
-    pub(super) fn new(from: Identity, settings: &LinkSettings, data: &[u8]) -> Self {
-        Self {
-            from,
-            settings: *settings,
-            data: data.to_vec(),
-            redials: 0,
-            repeats: 0,
-        }
-    }
-}
 
 impl<'a> Terms<'a> {
     pub(super) fn new(from: Identity, settings: &LinkSettings, data: &'a [u8]) -> Self {
@@ -76,7 +55,10 @@ impl Id {
             return Err(crate::error::invalid("the queue pair has been destroyed"));
         };
         for address in host::serving(destination.ip()) {
-            let name = socket_name(&self.node.model, address, destination.port());
+            let name = self
+                .node
+                .model
+                .listener_name(SocketAddr::new(address, destination.port()));
             // A link that closes before the id has joined it would never say so.
             for _ in 0..=MAX_REDIALS {
                 let Some(link) = self.node.dial(name.clone())? else {
@@ -86,6 +68,10 @@ impl Id {
                 self.join(state, link.clone(), self.id);
                 if !link.is_closed() {
                     self.send_request(state);
+                    return Ok(());
+                }
+                if let Some(cause) = link.error() {
+                    self.fail(state, cause);
                     return Ok(());
                 }
             }
@@ -98,12 +84,15 @@ impl Id {
         if let (Stage::Connecting(attempt), Some(source), Some(destination), Some(mtu)) =
             (&state.stage, state.local, state.peer, state.mtu)
         {
-            state.send(Step::Request {
-                source,
-                destination,
-                mtu: mtu.bytes(),
-                terms: Terms::new(attempt.from, &attempt.settings, &attempt.data),
-            });
+            self.send(
+                state,
+                Step::Request(Request {
+                    source,
+                    destination,
+                    mtu: mtu.bytes(),
+                    terms: Terms::new(attempt.from, &attempt.settings, &attempt.data),
+                }),
+            );
         }
     }
 
@@ -121,32 +110,40 @@ impl Id {
     }
 
     fn fail(&self, state: &mut State, cause: io::Error) {
-        state.send(Step::Disconnect);
+        self.send(state, Step::Disconnect);
         let attempt = format!("complete a handshake on {}", self.node.model.name);
         self.end(state, CmEventKind::Failed(Error::new(attempt, cause)));
     }
 
     /// A step that does not fit the stage crossed one of this end's, and is ignored.
-    pub(super) fn take_step(&self, link: &Link, step: Step<'_>) {
-        let (model, state) = (&self.node.model, &mut *self.state.lock());
-        if !state.is_on(link) {
+    fn take_step(&self, link: &Link, step: Step<'_>) {
+        let state = &mut *self.state.lock();
+        if !state.is_on(link) || self.node.model.is_black_hole() {
             return;
         }
         match (&mut state.stage, step) {
             (Stage::Connecting(_), Step::Accept(terms)) => {
                 state.stage = Stage::Accepted(terms.from);
-                let offer = terms.offer(padded(model, terms.data, CmId::MAX_ACCEPT_DATA));
+                let offer = terms.offer(self.padded(terms.data, CmId::MAX_ACCEPT_DATA));
                 self.raise(CmEventKind::Accepted(offer));
             }
             (Stage::Connecting(_), Step::NoListener) => self.redial(state, link),
             (Stage::Connecting(attempt), Step::Busy) if attempt.repeats < MAX_REPEATS => {
                 let pause = FIRST_PAUSE * (1 << attempt.repeats.min(MAX_DOUBLINGS));
                 attempt.repeats += 1;
-                (self.node.service).schedule(Instant::now() + pause, self.this.clone());
+                (self.node.event_loop).schedule(Instant::now() + pause, self.this.clone());
             }
             (Stage::Connecting(_), Step::Busy) => {
                 let reason = "the listener's backlog stayed full";
                 self.fail(state, io::Error::new(io::ErrorKind::TimedOut, reason));
+            }
+            (Stage::Connecting(_), Step::Error(code)) => {
+                let cause = io::Error::from_raw_os_error(code);
+                let reason = format!("the listener's process could not check the request: {cause}");
+                self.fail(
+                    state,
+                    io::Error::new(io::ErrorKind::ConnectionRefused, reason),
+                );
             }
             (Stage::Accepting, Step::Ready) => {
                 let pair = state.pair.upgrade();
@@ -157,19 +154,29 @@ impl Id {
                 self.raise(CmEventKind::Established);
             }
             (Stage::Connecting(_) | Stage::Requested(_) | Stage::Accepting, Step::Reject(data)) => {
-                let data = padded(model, data, CmId::MAX_REJECT_DATA);
+                let data = self.padded(data, CmId::MAX_REJECT_DATA);
                 self.end(state, CmEventKind::Rejected(Rejection::Refused(data)));
             }
             (_, Step::Reject(_) | Step::Disconnect) => self.end(state, CmEventKind::Disconnected),
             _ => {}
         }
     }
+}
 
-    pub(in crate::provider::shm) fn link_closed(&self, link: &Link) {
+impl Handler for Id {
+    fn handle(&self, link: &Arc<Link>, message: Message<'_>, _: Received) -> Result<(), Violation> {
+        if let Message::Cm(_, step) = message {
+            self.take_step(link, step);
+        }
+        Ok(())
+    }
+
+    fn link_closed(&self, link: &Link) {
         let state = &mut *self.state.lock();
-        match state.stage {
+        match (&state.stage, link.error()) {
             _ if !state.is_on(link) || self.node.model.is_black_hole() => {}
-            Stage::Connecting(_) => self.redial(state, link),
+            (Stage::Connecting(_), Some(cause)) => self.fail(state, cause),
+            (Stage::Connecting(_), None) => self.redial(state, link),
             _ => self.end(state, CmEventKind::Disconnected),
         }
     }

@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-pub(in crate::provider::shm) fn is_local(address: IpAddr) -> io::Result<bool> {
+pub fn is_local(address: IpAddr) -> io::Result<bool> {
     let address = address.to_canonical();
     if address.is_loopback() || address.is_unspecified() {
         return Ok(true);

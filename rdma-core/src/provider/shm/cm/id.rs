@@ -1,20 +1,16 @@
-//! An id, and what the program can ask of it.
+//! The state of an id, and its events.
 
-use super::{Event, handshake::Attempt, host, listener::Listening};
 use crate::{
-    CmEventKind, GidEntry, GidType, LinkSettings, Mtu, PortState, Route,
+    CmEventKind, GidEntry, GidType, LinkSettings, Mtu, Offer, Route,
     error::invalid,
     provider::{
-        CmIdOps, QueuePairOps, own,
+        QueuePairOps, own,
         shm::{
-            device::check_same,
-            faults::{Alive, Object},
-            link::{Hold, Link},
-            mailbox::Mailbox,
-            message::{Identity, Message, Step, Terms},
-            model::gid_of,
-            node::Node,
-            qp::{Pair, QueuePair, Target},
+            error::check_same,
+            fabric::{Link, LinkHandle, Node},
+            format::{Identity, Message, Step, gid_of},
+            os::EventQueue,
+            qp::{Qp, QueuePair, Target},
         },
     },
 };
@@ -23,14 +19,33 @@ use std::{
     io,
     net::SocketAddr,
     sync::{Arc, Weak},
-    time::Duration,
 };
 
-pub(in crate::provider::shm) struct Id {
+pub(super) enum Event {
+    Request(Arc<Backlog>, Arc<Id>, Offer),
+    Other(Weak<Id>, CmEventKind),
+}
+
+/// The count of a listener's unread requests.
+pub(super) struct Backlog {
+    pub listener: u64,
+    /// How many more there may be; `None` once the listener has closed.
+    pub room: Mutex<Option<u32>>,
+}
+
+impl Backlog {
+    pub(super) fn release(&self) {
+        if let Some(room) = &mut *self.room.lock() {
+            *room += 1;
+        }
+    }
+}
+
+pub(super) struct Id {
     pub(super) id: u64,
     pub(super) this: Weak<Self>,
     pub(super) node: Arc<Node>,
-    pub(super) events: Arc<Mailbox<Event>>,
+    pub(super) events: Arc<EventQueue<Event>>,
     pub(super) state: Mutex<State>,
 }
 
@@ -40,18 +55,16 @@ pub(super) struct State {
     pub(super) local: Option<SocketAddr>,
     pub(super) peer: Option<SocketAddr>,
     pub(super) mtu: Option<Mtu>,
-    pub(super) pair: Weak<Pair>,
+    pub(super) pair: Weak<Qp>,
     /// The link and the connection's number on it, from the request to the end.
-    line: Option<(Arc<Hold>, u64)>,
+    pub(super) line: Option<(Arc<LinkHandle>, u64)>,
 }
 
 #[derive(Default)]
 pub(super) enum Stage {
     #[default]
     New,
-    Listening {
-        _address: Listening,
-    },
+    Listening,
     Resolved,
     Routed,
     Connecting(Box<Attempt>),
@@ -65,29 +78,44 @@ pub(super) enum Stage {
     Dropped,
 }
 
-impl State {
-    pub(super) fn send(&self, step: Step<'_>) {
-        if let Some((link, connection)) = &self.line
-            && !link.node.model.is_black_hole()
-        {
-            link.send(&Message::Cm(*connection, step), &[]);
+/// A request that has not been answered.
+pub(super) struct Attempt {
+    pub from: Identity,
+    pub settings: LinkSettings,
+    pub data: Vec<u8>,
+    pub redials: u8,
+    pub repeats: u32,
+}
+
+impl Attempt {
+    pub(super) fn new(from: Identity, settings: &LinkSettings, data: &[u8]) -> Self {
+        Self {
+            from,
+            settings: *settings,
+            data: data.to_vec(),
+            redials: 0,
+            repeats: 0,
         }
     }
+}
 
+impl State {
     pub(super) fn is_on(&self, link: &Link) -> bool {
         self.line.as_ref().is_some_and(|(own, _)| own.id == link.id)
     }
 
-    fn out_of_turn(&self) -> io::Error {
+    pub(super) fn out_of_turn(&self) -> io::Error {
         match self.stage {
-            Stage::Ended => io::Error::new(io::ErrorKind::ConnectionAborted, "the peer has gone"),
+            Stage::Ended => {
+                io::Error::new(io::ErrorKind::ConnectionReset, "the connection has ended")
+            }
             _ => invalid("the id is not at that step"),
         }
     }
 }
 
 impl Id {
-    pub(super) fn new(id: u64, node: &Arc<Node>, events: &Arc<Mailbox<Event>>) -> Arc<Self> {
+    pub(super) fn new(id: u64, node: &Arc<Node>, events: &Arc<EventQueue<Event>>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             id,
             this: this.clone(),
@@ -95,6 +123,21 @@ impl Id {
             events: events.clone(),
             state: Mutex::default(),
         })
+    }
+
+    pub(super) fn send(&self, state: &State, step: Step<'_>) {
+        if let (Some((link, connection)), false) = (&state.line, self.node.model.is_black_hole()) {
+            link.send(&Message::Cm(*connection, step), &[]);
+        }
+    }
+
+    /// Private data as the device delivers it.
+    pub(super) fn padded(&self, data: &[u8], field: usize) -> Vec<u8> {
+        let mut data = data.to_vec();
+        if self.node.model.pads_private_data {
+            data.resize(field, 0);
+        }
+        data
     }
 
     pub(super) fn raise(&self, kind: CmEventKind) {
@@ -105,7 +148,7 @@ impl Id {
         matches!(self.state.lock().stage, Stage::Dropped)
     }
 
-    pub(super) fn join(&self, state: &mut State, link: Arc<Hold>, connection: u64) {
+    pub(super) fn join(&self, state: &mut State, link: Arc<LinkHandle>, connection: u64) {
         link.users.lock().ids.insert(connection, self.this.clone());
         state.line = Some((link, connection));
     }
@@ -126,25 +169,26 @@ impl Id {
     pub(super) fn abandon(&self, refusal: Step<'_>) {
         let mut state = self.state.lock();
         let stage = std::mem::replace(&mut state.stage, Stage::Dropped);
-        state.send(match stage {
-            Stage::Connected => Step::Disconnect,
-            _ => refusal,
-        });
+        self.send(
+            &state,
+            match stage {
+                Stage::Connected => Step::Disconnect,
+                _ => refusal,
+            },
+        );
         self.leave(&mut state);
-        // A listener abandons its unread requests, which have locks of their own.
-        drop(state);
     }
 
-    fn pair_of<'a>(&self, queue_pair: &'a dyn QueuePairOps) -> io::Result<&'a Arc<Pair>> {
+    pub(super) fn pair_of<'a>(&self, queue_pair: &'a dyn QueuePairOps) -> io::Result<&'a Arc<Qp>> {
         let pair = &own::<QueuePair>(queue_pair)?.pair;
         check_same(&self.node, &pair.node).map(|()| pair)
     }
 
     /// Makes `pair` ready, towards the queue pair that the handshake named.
-    fn connect_pair(
+    pub(super) fn connect_pair(
         &self,
         state: &State,
-        pair: &Arc<Pair>,
+        pair: &Arc<Qp>,
         identity: Identity,
         settings: &LinkSettings,
     ) -> io::Result<()> {
@@ -170,183 +214,5 @@ impl Id {
         };
         pair.connect(target, 0, settings)?;
         pair.take_attach_error().map_or(Ok(()), Err)
-    }
-}
-
-/// The program's handle.
-pub(super) struct Handle {
-    id: Arc<Id>,
-    _alive: Alive,
-}
-
-crate::provider::shm::opaque_debug!(Handle);
-
-impl Handle {
-    pub(super) fn new(id: Arc<Id>) -> io::Result<Self> {
-        let admitted = id.node.model.admit(Object::CmId);
-        let _alive = admitted.inspect_err(|_| id.abandon(Step::Reject(&[])))?;
-        Ok(Self { id, _alive })
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.id.abandon(Step::Reject(&[]));
-    }
-}
-
-impl CmIdOps for Handle {
-    fn listen(&self, address: SocketAddr, backlog: u32) -> io::Result<()> {
-        let mut state = self.id.state.lock();
-        let Stage::New = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        let listening = Listening::new(&self.id, host::local(address)?, backlog)?;
-        state.local = Some(listening.listener.address);
-        state.stage = Stage::Listening {
-            _address: listening,
-        };
-        Ok(())
-    }
-
-    fn resolve_address(
-        &self,
-        source: Option<SocketAddr>,
-        destination: SocketAddr,
-        _timeout: Duration,
-    ) -> io::Result<()> {
-        let mut state = self.id.state.lock();
-        let Stage::New = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        let mut destination = host::local(destination)?;
-        destination.set_ip(host::specified(destination.ip()));
-        let source = source.map(host::local).transpose()?;
-        if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
-            return Err(invalid("the source is of another address family"));
-        }
-        let port = source.map(|source| source.port()).filter(|port| *port != 0);
-        let source = source.filter(|source| !source.ip().is_unspecified());
-        let mut source = source.unwrap_or(destination);
-        source.set_port(port.or(host::ephemeral_ports()?.next()).unwrap_or(0));
-        (state.local, state.peer) = (Some(source), Some(destination));
-        state.stage = Stage::Resolved;
-        self.id.raise(CmEventKind::AddressResolved);
-        Ok(())
-    }
-
-    fn resolve_route(&self, _link: &LinkSettings, _timeout: Duration) -> io::Result<()> {
-        let mut state = self.id.state.lock();
-        let Stage::Resolved = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        let port = self.id.node.model.port.lock().clone();
-        if port.state != PortState::Active {
-            let reason = "the port is not active";
-            return Err(io::Error::new(io::ErrorKind::NetworkDown, reason));
-        }
-        (state.stage, state.mtu) = (Stage::Routed, Some(port.active_mtu));
-        self.id.raise(CmEventKind::RouteResolved);
-        Ok(())
-    }
-
-    fn device(&self) -> Option<(String, u8)> {
-        let local = self.local_addr()?;
-        (!local.ip().is_unspecified()).then(|| (self.id.node.model.name.clone(), 1))
-    }
-
-    fn local_addr(&self) -> Option<SocketAddr> {
-        self.id.state.lock().local
-    }
-
-    fn peer_addr(&self) -> Option<SocketAddr> {
-        self.id.state.lock().peer
-    }
-
-    fn path_mtu(&self) -> Option<Mtu> {
-        self.id.state.lock().mtu
-    }
-
-    fn prepare(&self, queue_pair: &dyn QueuePairOps) -> io::Result<()> {
-        let (pair, state) = (self.id.pair_of(queue_pair)?, self.id.state.lock());
-        if state.peer.is_none() {
-            return Err(state.out_of_turn());
-        }
-        queue_pair.initialize(1, 0)?;
-        pair.await_on(None)
-    }
-
-    fn connect(
-        &self,
-        queue_pair: &dyn QueuePairOps,
-        link: &LinkSettings,
-        data: &[u8],
-    ) -> io::Result<()> {
-        let (pair, mut state) = (self.id.pair_of(queue_pair)?, self.id.state.lock());
-        let Stage::Routed = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        self.id.node.check_settings(link)?;
-        state.pair = Arc::downgrade(pair);
-        state.stage = Stage::Connecting(Box::new(Attempt::new(pair.identity(0), link, data)));
-        let dialled = self.id.dial(&mut state);
-        dialled.inspect_err(|_| state.stage = Stage::Routed)
-    }
-
-    fn establish(&self, queue_pair: &dyn QueuePairOps, link: &LinkSettings) -> io::Result<()> {
-        let (pair, mut state) = (self.id.pair_of(queue_pair)?, self.id.state.lock());
-        let Stage::Accepted(peer) = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        self.id.connect_pair(&state, pair, peer, link)?;
-        state.stage = Stage::Connected;
-        state.send(Step::Ready);
-        Ok(())
-    }
-
-    fn accept(
-        &self,
-        queue_pair: &dyn QueuePairOps,
-        link: &LinkSettings,
-        data: &[u8],
-    ) -> io::Result<()> {
-        let (pair, mut state) = (self.id.pair_of(queue_pair)?, self.id.state.lock());
-        let (&Stage::Requested(peer), Some((line, _))) = (&state.stage, &state.line) else {
-            return Err(state.out_of_turn());
-        };
-        pair.await_on(Some(line))?;
-        self.id.connect_pair(&state, pair, peer, link)?;
-        (state.stage, state.pair) = (Stage::Accepting, Arc::downgrade(pair));
-        state.send(Step::Accept(Terms::new(pair.identity(0), link, data)));
-        Ok(())
-    }
-
-    fn reject(&self, data: &[u8]) -> io::Result<()> {
-        let mut state = self.id.state.lock();
-        let (Stage::Requested(_) | Stage::Accepted(_)) = state.stage else {
-            return Err(state.out_of_turn());
-        };
-        state.send(Step::Reject(data));
-        self.id.leave(&mut state);
-        state.stage = Stage::Ended;
-        Ok(())
-    }
-
-    fn notify_established(&self) -> io::Result<()> {
-        // The last step of the handshake cannot be lost, so there is nothing to make up for.
-        Ok(())
-    }
-
-    fn disconnect(&self) -> io::Result<()> {
-        let mut state = self.id.state.lock();
-        match state.stage {
-            Stage::Ended => {}
-            Stage::Accepted(_) | Stage::Accepting | Stage::Connected => {
-                state.send(Step::Disconnect);
-                self.id.end(&mut state, CmEventKind::Disconnected);
-            }
-            _ => return Err(state.out_of_turn()),
-        }
-        Ok(())
     }
 }

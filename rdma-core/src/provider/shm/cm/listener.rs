@@ -1,50 +1,41 @@
 //! Listening: holding an address against every other process, and admitting requests.
 
-use super::{Event, Id, host, id::Stage, padded};
+use super::{
+    host,
+    id::{Backlog, Event, Id, Stage},
+};
 use crate::{
     CmId, Mtu,
     provider::{
         next_object_id,
         shm::{
-            Violation,
-            link::{Door, Link},
-            mailbox::Mailbox,
-            message::{Message, Step},
+            error::Violation,
+            fabric::{Acceptor, Handler, Link, Node},
+            format::{Message, Request, Step},
             model::Model,
-            node::Node,
-            socket,
+            os::{EventQueue, Received, socket},
         },
     },
 };
 use parking_lot::Mutex;
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    os::fd::OwnedFd,
-    sync::{Arc, Weak},
-};
+use std::{io, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
 const DEFAULT_BACKLOG: u32 = 1024;
 /// How many addresses of one family can have listeners on one port.
 const CLAIMS: usize = 32;
 
-pub(in crate::provider::shm) struct Listener {
-    pub(super) id: u64,
+pub(super) struct Listener {
     pub(super) address: SocketAddr,
-    events: Arc<Mailbox<Event>>,
-    /// How many more requests may be unread; `None` once it has closed.
-    room: Mutex<Option<u32>>,
+    node: Arc<Node>,
+    events: Arc<EventQueue<Event>>,
+    backlog: Arc<Backlog>,
 }
 
 /// Holds the address until it is dropped.
 pub(super) struct Listening {
     pub(super) listener: Arc<Listener>,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     _claim: OwnedFd,
-}
-
-pub(super) fn socket_name(model: &Model, address: IpAddr, port: u16) -> String {
-    model.socket_name(format_args!("{}", SocketAddr::new(address, port)))
 }
 
 impl Listening {
@@ -53,18 +44,23 @@ impl Listening {
             0 => bind_any_port(&id.node, &mut address)?,
             _ => bind(&id.node.model, address)?,
         };
+        let room = if backlog == 0 {
+            DEFAULT_BACKLOG
+        } else {
+            backlog
+        };
         let listener = Arc::new(Listener {
-            id: id.id,
             address,
+            node: id.node.clone(),
             events: id.events.clone(),
-            room: Mutex::new(Some(if backlog == 0 {
-                DEFAULT_BACKLOG
-            } else {
-                backlog
-            })),
+            backlog: Arc::new(Backlog {
+                listener: id.id,
+                room: Mutex::new(Some(room)),
+            }),
         });
+        let handler = Arc::<Listener>::downgrade(&listener);
         Ok(Self {
-            door: Door::open(&id.node, socket, Some(Arc::downgrade(&listener)))?,
+            acceptor: Acceptor::open(&id.node, socket, Some(handler))?,
             listener,
             _claim,
         })
@@ -73,23 +69,17 @@ impl Listening {
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        self.door.close();
-        let listener = &self.listener;
-        *listener.room.lock() = None;
+        self.acceptor.close();
+        let Listener {
+            backlog, events, ..
+        } = &*self.listener;
+        *backlog.room.lock() = None;
         let is_own =
-            |event: &Event| matches!(event, Event::Request(to, ..) if to.id == listener.id);
-        for event in listener.events.extract(is_own) {
+            |event: &Event| matches!(event, Event::Request(to, ..) if Arc::ptr_eq(to, backlog));
+        for event in events.extract(is_own) {
             if let Event::Request(_, request, _) = event {
                 request.abandon(Step::NoListener);
             }
-        }
-    }
-}
-
-impl Listener {
-    pub(super) fn request_was_read(&self) {
-        if let Some(room) = &mut *self.room.lock() {
-            *room += 1;
         }
     }
 }
@@ -122,62 +112,74 @@ fn bind(model: &Model, address: SocketAddr) -> io::Result<(OwnedFd, OwnedFd)> {
     let in_use = || io::Error::from_raw_os_error(libc::EADDRINUSE);
     let is_taken = |claim: &io::Result<_>| matches!(claim, Err(error) if error.kind() == io::ErrorKind::AddrInUse);
     let mut claims = names(class).map(|name| socket::claim(&name));
-    let claim = claims.find(|claim| !is_taken(claim)).ok_or_else(in_use)??;
+    let claim =
+        claims
+            .find(|claim| !is_taken(claim))
+            .ok_or_else(|| match ip.is_unspecified() {
+                true => in_use(),
+                false => {
+                    let reason =
+                        format!("{CLAIMS} addresses listen on this port, which is the most");
+                    io::Error::new(io::ErrorKind::AddrInUse, reason)
+                }
+            })??;
     for name in rivals.iter().copied().flat_map(names) {
         if socket::is_claimed(&name)? {
             return Err(in_use());
         }
     }
-    Ok((socket::listen(&socket_name(model, ip, port))?, claim))
+    Ok((
+        socket::listen(&model.listener_name(SocketAddr::new(ip, port)))?,
+        claim,
+    ))
 }
 
-pub(super) fn take_request(
-    link: &Arc<Link>,
-    connection: u64,
-    step: Step<'_>,
-) -> Result<(), Violation> {
-    let answer = |step| {
-        link.send(&Message::Cm(connection, step), &[]);
+impl Handler for Listener {
+    fn handle(&self, link: &Arc<Link>, message: Message<'_>, _: Received) -> Result<(), Violation> {
+        if let Message::Cm(connection, Step::Request(request)) = message
+            && !self.node.model.is_black_hole()
+        {
+            let mtu = Mtu::try_from(request.mtu).map_err(|_| Violation("an impossible MTU"))?;
+            if let Err(answer) = self.admit(link, connection, request, mtu) {
+                link.send(&Message::Cm(connection, answer), &[]);
+            }
+        }
         Ok(())
-    };
-    let (
-        Step::Request {
-            source,
-            destination,
-            mtu,
-            terms,
-        },
-        Some(listener),
-    ) = (step, link.listener.as_ref().map(Weak::upgrade))
-    else {
-        return Err(Violation("a request where nobody ever listened"));
-    };
-    let Some(listener) = listener else {
-        return answer(Step::NoListener);
-    };
-    let mtu = Mtu::try_from(mtu).map_err(|_| Violation("an impossible MTU"))?;
-    let is_local = |address: SocketAddr| host::is_local(address.ip()).unwrap_or(false);
-    if destination.port() != listener.address.port()
-        || !host::serving(destination.ip()).any(|ip| ip == listener.address.ip())
-        || !is_local(source)
-        || !is_local(destination)
-    {
-        return answer(Step::Reject(&[]));
     }
+}
 
-    let mut room = listener.room.lock();
-    match &mut *room {
-        None => return answer(Step::NoListener),
-        Some(0) => return answer(Step::Busy),
-        Some(room) => *room -= 1,
+impl Listener {
+    /// Passes the request to the program, or gives the answer that turns it away.
+    fn admit(
+        &self,
+        link: &Arc<Link>,
+        connection: u64,
+        request: Request<'_>,
+        mtu: Mtu,
+    ) -> Result<(), Step<'static>> {
+        let (source, destination, terms) = (request.source, request.destination, request.terms);
+        let unchecked = |error: io::Error| Step::Error(error.raw_os_error().unwrap_or(libc::EIO));
+        if destination.port() != self.address.port()
+            || !host::serving(destination.ip()).any(|ip| ip == self.address.ip())
+            || !host::is_local(source.ip()).map_err(unchecked)?
+            || !host::is_local(destination.ip()).map_err(unchecked)?
+        {
+            return Err(Step::Reject(&[]));
+        }
+        let mut room = self.backlog.room.lock();
+        match &mut *room {
+            None => return Err(Step::NoListener),
+            Some(0) => return Err(Step::Busy),
+            Some(room) => *room -= 1,
+        }
+        let id = Id::new(next_object_id(), &self.node, &self.events);
+        let mut state = id.state.lock();
+        (state.local, state.peer, state.mtu) = (Some(destination), Some(source), Some(mtu));
+        state.stage = Stage::Requested(terms.from);
+        id.join(&mut state, link.handle(false), connection);
+        drop(state);
+        let offer = terms.offer(id.padded(terms.data, CmId::MAX_CONNECT_DATA));
+        (self.events).push(Event::Request(self.backlog.clone(), id, offer));
+        Ok(())
     }
-    let request = Id::new(next_object_id(), &link.node, &listener.events);
-    let mut state = request.state.lock();
-    (state.local, state.peer, state.mtu) = (Some(destination), Some(source), Some(mtu));
-    state.stage = Stage::Requested(terms.from);
-    request.join(&mut state, link.accepted(), connection);
-    drop(state);
-    let offer = terms.offer(padded(&link.node.model, terms.data, CmId::MAX_CONNECT_DATA));
-    (listener.events).push(Event::Request(listener.clone(), request, offer));
-    Ok(())
 }

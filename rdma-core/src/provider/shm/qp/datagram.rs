@@ -1,28 +1,57 @@
 //! UD. With no connection there is no ring, so datagrams travel over the link.
 
 use super::{
-    Pair,
-    engine::{Engine, Failure, Phase},
-    memory::{gather, scatter},
-    post::Work,
-    stores::Stores,
+    state::{Engine, Failure, Phase, Qp},
+    work::Work,
 };
 use crate::{
-    Access, AddressHandle, Completion, Operation, QueuePairType, SendRequest, Status,
+    Access, AddressHandle, Completion, Operation, QueuePairType, Route, SendRequest, Status,
     provider::{
-        own,
+        AddressOps, own,
         shm::{
-            device::{Address, check_same},
-            message::{Datagram, Message},
+            error::{check_same, opaque_debug, unsupported},
+            fabric::{Destination, LinkHandle, Node},
+            format::{Datagram, Message},
+            memory::{KeyTable, Stores, gather, scatter},
+            model::{Counted, Object},
         },
     },
 };
-use std::io;
+use std::{io, sync::Arc};
 
 /// The room for a global route header at the front of every receive.
 const GRH: usize = 40;
 /// In the header: the next one is InfiniBand's transport header.
 const NEXT_HEADER: u8 = 0x1b;
+
+pub struct Address {
+    keys: Arc<KeyTable>,
+    route: Route,
+    destination: Destination,
+    /// `None` if no process has the address.
+    link: Option<Arc<LinkHandle>>,
+    _counted: Counted,
+}
+
+impl AddressOps for Address {}
+
+opaque_debug!(Address);
+
+impl Address {
+    pub fn new(node: &Node, keys: &Arc<KeyTable>, route: &Route) -> io::Result<Self> {
+        if !node.model.attributes.unreliable_transports {
+            return Err(unsupported("datagrams"));
+        }
+        let destination = node.resolve(route)?;
+        Ok(Self {
+            _counted: node.model.admit(Object::Address)?,
+            link: node.dial_node(destination.node)?,
+            keys: keys.clone(),
+            route: *route,
+            destination,
+        })
+    }
+}
 
 impl Engine {
     pub(super) fn check_address(&self, address: &AddressHandle) -> io::Result<()> {
@@ -91,8 +120,8 @@ impl Engine {
     }
 
     fn receive_datagram(&mut self, datagram: &Datagram<'_>) {
-        if let Some(pool) = &self.pool {
-            self.receives.extend(pool.take(None));
+        if let Some(shared) = &self.shared {
+            self.receives.extend(shared.take(None));
         }
         let Some(receive) = self.receives.front() else {
             return;
@@ -137,8 +166,8 @@ fn route_header(datagram: &Datagram<'_>) -> [u8; GRH] {
     header
 }
 
-impl Pair {
-    pub(in crate::provider::shm) fn deliver(&self, datagram: &Datagram<'_>) {
+impl Qp {
+    pub fn deliver(&self, datagram: &Datagram<'_>) {
         let mut engine = self.engine.lock();
         if engine.kind == QueuePairType::UnreliableDatagram
             && engine.phase == Phase::Ready

@@ -1,28 +1,21 @@
-//! The state of a queue pair, its main loop, and how it fails.
+//! The main loop of a queue pair, its completions, and how it fails.
 
 use super::{
-    Need, Pair, Receive, Standing,
-    attendance::Attendance,
-    connect::{Offered, Path},
-    post::Work,
-    requester::Requester,
-    responder::Responder,
+    shared_queue::SharedReceives,
     slots::Slots,
+    state::{Engine, Failure, PendingAttach, Phase, Qp, Requester, Responder, Timers},
     wire::Wire,
+    work::Receive,
 };
 use crate::{
-    Access, Capacity, Completion, DeviceEvent, LinkSettings, Mtu, QueuePairType, Segment, Status,
+    Capacity, Completion, DeviceEvent, LinkSettings, Mtu, QueuePairType, Status,
     error::invalid,
     provider::{
         next_object_id,
         shm::{
-            Violation,
-            completion_queue::Queue,
-            device::Domain,
-            keys::{KeyCache, Keys},
-            model::Model,
-            outlet::Outlet,
-            shared_queue::Pool,
+            cq::Cq,
+            format::{ResponderState, Rings, Wakeup},
+            memory::{KeyTable, LocalKeys},
         },
     },
 };
@@ -32,99 +25,17 @@ use std::{
     sync::{Arc, Weak},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    Reset,
-    Initialized,
-    Ready,
-    Error,
-    Destroyed,
-}
-
-/// Why a queue pair enters the error state.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Failure {
-    Asked,
-    /// The oldest request of the send queue ends with this status.
-    Request(Status),
-    /// A request of the peer's ends with `remote`, and the receive that it took with `local`.
-    Response {
-        remote: Status,
-        local: Option<Status>,
-    },
-    /// The connection itself is unusable.
-    Broken,
-}
-
-impl From<Violation> for Failure {
-    #[cold]
-    fn from(violation: Violation) -> Self {
-        tracing::debug!(sent = violation.0, "a peer process corrupted its rings");
-        Self::Broken
-    }
-}
-
-/// The memory that a queue pair's own requests may use.
-pub(super) struct LocalKeys {
-    pub(super) keys: Arc<Keys>,
-    cache: KeyCache,
-    source_key: Option<u32>,
-}
-
-impl LocalKeys {
-    #[inline]
-    pub(super) fn allow(&mut self, segments: &[Segment], access: Access) -> bool {
-        segments.iter().all(|segment| {
-            segment.length == 0
-                || (access.is_empty() && Some(segment.key) == self.source_key)
-                || self.keys.allows(&mut self.cache, segment, access)
-        })
-    }
-}
-
-pub(super) struct Engine {
-    pub(super) this: Weak<Pair>,
-    /// Never reused, as the number is.
-    pub(super) id: u64,
-    pub(super) number: u32,
-    pub(super) kind: QueuePairType,
-    pub(super) capacity: Capacity,
-    pub(super) model: Arc<Model>,
-    pub(super) queue: Arc<Queue>,
-    pub(super) pool: Option<Arc<Pool>>,
-    pub(super) memory: LocalKeys,
-
-    pub(super) phase: Phase,
-    pub(super) queue_key: u32,
-    pub(super) settings: LinkSettings,
-    pub(super) offered: Offered,
-    /// From the time that this end connects.
-    pub(super) path: Option<Path>,
-    /// From the time that both ends have.
-    pub(super) wire: Option<Box<Wire>>,
-    pub(super) watched: bool,
-    pub(super) attendance: Attendance,
-
-    pub(super) sends: VecDeque<Work>,
-    pub(super) send_slots: Slots,
-    pub(super) requester: Requester,
-    pub(super) receives: VecDeque<Receive>,
-    pub(super) receive_slots: Slots,
-    pub(super) responder: Responder,
-    unannounced: bool,
-}
-
 impl Engine {
     pub(super) fn new(
-        this: &Weak<Pair>,
+        this: &Weak<Qp>,
         number: u32,
         kind: QueuePairType,
         capacity: Capacity,
-        domain: &Domain,
-        queue: &Arc<Queue>,
-        pool: Option<Arc<Pool>>,
+        keys: &Arc<KeyTable>,
+        queue: &Arc<Cq>,
+        shared: Option<Arc<SharedReceives>>,
     ) -> Self {
-        let model = domain.context.node.model.clone();
+        let model = queue.context.node.model.clone();
         Self {
             this: this.clone(),
             id: next_object_id(),
@@ -132,21 +43,17 @@ impl Engine {
             kind,
             capacity,
             queue: queue.clone(),
-            pool,
-            memory: LocalKeys {
-                keys: domain.keys.clone(),
-                cache: KeyCache::default(),
-                source_key: model.attributes.source_key,
-            },
+            shared,
+            memory: LocalKeys::new(keys, model.attributes.source_key),
             model,
             phase: Phase::Reset,
             queue_key: 0,
             settings: LinkSettings::new(Mtu::MAX),
-            offered: Offered::default(),
+            pending_attach: PendingAttach::default(),
             path: None,
             wire: None,
             watched: false,
-            attendance: Attendance::default(),
+            timers: Timers::default(),
             sends: VecDeque::new(),
             send_slots: Slots::new(capacity.send_depth),
             requester: Requester::default(),
@@ -175,8 +82,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn outlet(&self) -> Option<&Arc<Outlet>> {
-        self.path.as_ref().map(|path| &path.outlet)
+    pub(super) fn rings(&self) -> Option<&Arc<Rings>> {
+        self.path.as_ref().map(|path| &path.rings)
     }
 
     #[inline]
@@ -201,7 +108,7 @@ impl Engine {
                 let before = wire.traffic();
                 let outcome = self.exchange(&mut wire, respond);
                 let moved = wire.traffic() != before;
-                if moved && wire.is_swollen() {
+                if moved && wire.holds_pages() {
                     self.plan_shrinking(wire.traffic());
                 }
                 self.wire = Some(wire);
@@ -218,23 +125,23 @@ impl Engine {
 
     #[inline]
     fn exchange(&mut self, wire: &mut Wire, mut respond: bool) -> Result<(), Failure> {
-        // The need can rise only twice.
+        // The wake-up that it asks for can rise only twice.
         loop {
             if respond {
                 self.respond(wire)?;
             }
             self.request(wire)?;
-            let need = if self.requester.has_unsent(&self.sends) || self.responder.is_replying() {
-                Need::Action
+            let wakeup = if self.requester.has_unsent(&self.sends) || self.responder.is_replying() {
+                Wakeup::Interrupt
             } else if self.sends.is_empty() {
-                Need::Nothing
+                Wakeup::None
             } else if self.sends.len() > self.queue.room() {
                 // An adapter would overrun the queue without waiting for a poll.
-                Need::Action
+                Wakeup::Interrupt
             } else {
-                Need::Notice
+                Wakeup::Doorbell
             };
-            if !wire.declare(need) {
+            if !wire.arm(wakeup) {
                 return Ok(());
             }
             respond = true;
@@ -253,7 +160,7 @@ impl Engine {
     #[inline]
     pub(super) fn announce(&mut self) {
         if std::mem::take(&mut self.unannounced) {
-            self.queue.announce();
+            self.queue.notifier.announce();
         }
     }
 
@@ -276,7 +183,7 @@ impl Engine {
     pub(super) fn finish_receive(&mut self, completion: Completion) {
         if let Some(Receive { id, .. }) = self.receives.pop_front() {
             let ticket = self.complete(Completion { id, ..completion });
-            if self.pool.is_none() {
+            if self.shared.is_none() {
                 self.receive_slots.finish(Some(ticket));
             }
         }
@@ -290,18 +197,18 @@ impl Engine {
     }
 
     /// Stops taking requests, and tells the peer.
-    pub(super) fn close(&mut self, standing: Standing) {
+    pub(super) fn close(&mut self, state: ResponderState) {
         if let Some(wire) = &mut self.wire {
-            // The peer judges its requests by the cursors that it finds after the standing.
+            // The peer judges its requests by the cursors that it finds after this end's state.
             wire.publish();
         }
-        if let Some(outlet) = self.outlet() {
-            standing.store(&outlet.control().flags);
+        if let Some(rings) = self.rings() {
+            state.store(&rings.control().flags);
         }
         if let Some(wire) = &mut self.wire {
-            wire.declare(Need::Nothing);
-            wire.relieve();
-            wire.settle();
+            wire.arm(Wakeup::None);
+            wire.mark_progress();
+            wire.notify();
         }
     }
 
@@ -314,10 +221,10 @@ impl Engine {
         let (mut send_status, mut receive_status) = (None, None);
         match failure {
             Failure::Response { remote, local } => {
-                self.close(Standing::Refused(remote));
+                self.close(ResponderState::Refused(remote));
                 receive_status = local;
             }
-            Failure::Broken => self.close(Standing::Closed),
+            Failure::Broken => self.close(ResponderState::Closed),
             Failure::Asked => self.close_and_drain(),
             Failure::Request(status) => {
                 self.close_and_drain();
@@ -339,18 +246,18 @@ impl Engine {
         if let Failure::Broken | Failure::Response { local: None, .. } = failure {
             context.raise(DeviceEvent::QueuePairError(self.number));
         }
-        if self.pool.is_some() && !self.model.is_iwarp() {
+        if self.shared.is_some() && self.model.attributes.last_receive_event {
             context.raise(DeviceEvent::LastReceiveReached(self.number));
         }
     }
 
     /// Delivers what is in the ring after closing, since the peer has completed those sends.
     fn close_and_drain(&mut self) {
-        self.close(Standing::Closed);
+        self.close(ResponderState::Closed);
         if let Some(mut wire) = self.wire.take() {
             // A request that fails now is flushed with the rest.
             let _ = self.respond(&mut wire);
-            wire.settle();
+            wire.notify();
             self.wire = Some(wire);
         }
     }

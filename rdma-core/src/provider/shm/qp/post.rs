@@ -1,10 +1,9 @@
 //! Checking work requests and admitting them to their queues.
 
 use super::{
-    engine::{Engine, Phase},
-    memory::{Segments, gather, total_length},
-    stores::Stores,
+    state::{Engine, Phase},
     wire::BROKEN_RECEIVE,
+    work::{Receive, Work, WorkState, check_segments, copy_segments},
 };
 use crate::{
     Access, Operation, QueuePairType, ReceiveRequest, RemoteAddress, Segment, SendRequest, Status,
@@ -12,10 +11,9 @@ use crate::{
     provider::{
         Refusal, own,
         shm::{
-            device::{Region, Window, check_same},
-            model::{MAX_MESSAGE, within},
-            record::{Header, Verb},
-            unsupported,
+            error::{check_same, unsupported, within},
+            format::{Header, Verb},
+            memory::{Extent, Region, Stores, Window, gather, total_length},
         },
     },
 };
@@ -23,77 +21,6 @@ use std::{
     io,
     sync::atomic::Ordering::{Relaxed, Release},
 };
-
-pub(in crate::provider::shm) struct Receive {
-    pub(super) id: u64,
-    pub(super) segments: Segments,
-    pub(super) length: u32,
-}
-
-impl Receive {
-    #[inline]
-    pub(in crate::provider::shm) fn new(
-        request: &ReceiveRequest<'_>,
-        most: u32,
-    ) -> io::Result<Self> {
-        check_segments(request.segments, most)?;
-        Ok(Self {
-            id: request.id,
-            segments: copy_segments(request.segments),
-            length: total_length(request.segments).min(MAX_MESSAGE.into()) as u32,
-        })
-    }
-}
-
-/// A request in the send queue.
-pub(super) struct Work {
-    pub(super) id: u64,
-    pub(super) signaled: bool,
-    pub(super) header: Header,
-    /// A bind, in place of what the header says: the window, the region and the rights.
-    pub(super) bind: Option<(u32, u32, crate::provider::shm::keys::Extent)>,
-    pub(super) segments: Segments,
-    pub(super) inline: bool,
-    /// Holds the inline data of a request that outlasts its post.
-    copy: Option<Vec<u8>>,
-    pub(super) ending: Ending,
-}
-
-/// What a request is waiting for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
-    Unsent,
-    /// To be in the ring up to this position, while the peer is open.
-    Placed(u64),
-    /// To be carried out by the peer, up to this position.
-    Acknowledged(u64),
-    Response,
-    Done,
-    /// Its turn to fail.
-    Failed(Status),
-}
-
-#[inline]
-fn copy_segments(segments: &[Segment]) -> Segments {
-    match segments {
-        // Spares the usual request a call to memcpy.
-        [only] => Segments::from_buf_and_len([*only; 2], 1),
-        _ => Segments::from_slice(segments),
-    }
-}
-
-#[inline]
-fn check_segments(segments: &[Segment], most: u32) -> io::Result<()> {
-    if segments.len() > most as usize {
-        let count = segments.len().try_into().unwrap_or(u32::MAX);
-        return within("segment count", count, most);
-    }
-    // Some adapters read a length of 0 as 2 GiB.
-    if segments.iter().any(|segment| segment.length == 0) && total_length(segments) > 0 {
-        return Err(invalid("a segment is empty"));
-    }
-    Ok(())
-}
 
 fn queue_is_full() -> io::Error {
     io::Error::from_raw_os_error(libc::ENOMEM)
@@ -180,7 +107,7 @@ impl Engine {
                 let (window, region) = (own::<Window>(window.ops())?, own::<Region>(region.ops())?);
                 check_same(&self.memory.keys, &window.keys)?;
                 check_same(&self.memory.keys, &region.keys)?;
-                let extent = crate::provider::shm::keys::Extent {
+                let extent = Extent {
                     start,
                     length,
                     access,
@@ -198,7 +125,7 @@ impl Engine {
             segments: copy_segments(request.segments),
             inline: request.inline,
             copy: None,
-            ending: Ending::Unsent,
+            state: WorkState::Unsent,
         })
     }
 
@@ -256,7 +183,7 @@ impl Engine {
     fn copy_inline_data(&mut self, posted: usize) {
         for work in self.sends.iter_mut().rev().take(posted) {
             let length = work.header.length;
-            if work.inline && work.ending == Ending::Unsent && length > 0 {
+            if work.inline && work.state == WorkState::Unsent && length > 0 {
                 let copy = work.copy.insert(vec![0; length as usize]);
                 // SAFETY: the segments are valid during the post, and the copy has their length.
                 unsafe {
@@ -281,8 +208,8 @@ impl Engine {
     pub(super) fn post_receive(&mut self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal> {
         let posted = Refusal::at_first(requests, |request| self.admit_receive(request));
         if let Some(wire) = &mut self.wire {
-            wire.relieve();
-            wire.settle();
+            wire.mark_progress();
+            wire.notify();
         }
         posted
     }
@@ -292,7 +219,7 @@ impl Engine {
         if self.phase == Phase::Reset {
             return Err(self.wrong_phase());
         }
-        if self.pool.is_some() {
+        if self.shared.is_some() {
             return Err(invalid("the queue pair uses a shared receive queue"));
         }
         let receive = Receive::new(request, self.capacity.recv_segments)?;
@@ -317,13 +244,13 @@ impl Engine {
             true => receive.length,
             false => BROKEN_RECEIVE,
         };
-        let slot = path.outlet.receive_length(path.receives_published);
+        let slot = path.rings.receive_length(path.receives_published);
         // Lengths seldom change, and a store would take the line from the peer's cache.
         if slot.load(Relaxed) != length {
             slot.store(length, Relaxed);
         }
         path.receives_published += 1;
-        let published = &path.outlet.control().progress.receives;
+        let published = &path.rings.control().progress.receives;
         published.store(path.receives_published, Release);
     }
 }

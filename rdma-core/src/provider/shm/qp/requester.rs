@@ -1,80 +1,41 @@
 //! The send queue: putting requests in the ring, and completing them in order.
 
 use super::{
-    Need, Standing,
-    engine::{Engine, Failure},
-    memory::{gather, scatter},
-    post::{Ending, Work},
-    stores::Chooser,
+    state::{Engine, Failure, Transmission},
     timing::{retry_limit, rnr_limit},
     wire::{BROKEN_RECEIVE, PIECE, Wire},
+    work::WorkState,
 };
 use crate::{
     Access, Status,
     provider::shm::{
-        model::MAX_MESSAGE,
-        outlet::{Lane, RING},
-        record::{HEADER, Verb, Words},
+        format::{HEADER, Lane, MAX_MESSAGE, RING, ResponderState, Verb, Wakeup, Words},
+        memory::{gather, scatter},
     },
 };
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 /// A peer's attachment passes through two threads that may be slow to run, as a packet does not.
 const LEAST_WAIT_FOR_ATTACHMENT: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(super) struct Requester {
-    /// How many requests at the front of the queue have been dealt with.
-    sent: usize,
-    /// The next request, once it is cleared to go.
-    going: Option<Going>,
-    /// The READs and atomics that await responses, and how much of the first has come.
-    reads: u8,
-    response_bytes: usize,
-    /// The peer was open when the ring was published up to here, so it will deliver that much.
-    confirmed: u64,
-    /// Where the ring was when the peer was last asked to make room.
-    full_at: u64,
-    /// The status with which the oldest request is heading for failure, and since when.
-    stall: Option<(Status, Instant)>,
-    lacks_receive: bool,
-    stores: Chooser,
-}
-
-#[derive(Clone, Copy)]
-struct Going {
-    bytes: usize,
-    needs_acknowledgement: bool,
-}
-
-impl Requester {
-    #[inline]
-    pub(super) fn has_unsent(&self, sends: &VecDeque<Work>) -> bool {
-        self.sent < sends.len()
-    }
-}
-
-enum Clearance {
+enum Decision {
     Go { needs_acknowledgement: bool },
     Wait,
-    End(Ending),
+    End(WorkState),
 }
 
 impl Engine {
     #[inline]
     pub(super) fn request(&mut self, wire: &mut Wire) -> Result<(), Failure> {
         if self.sends.is_empty() {
-            wire.settle();
+            wire.notify();
             return Ok(());
         }
         // Read before the cursors, which are final once the peer has stopped.
         let silent = self.model.is_black_hole();
         let gone = !silent && wire.link.is_closed();
-        let standing = wire.peer_standing();
-        let reachable = !silent && !gone && standing == Standing::Open;
+        let state = wire.peer_state();
+        let reachable = !silent && !gone && state == ResponderState::Open;
 
         if self.requester.reads > 0 {
             self.collect_responses(wire)?;
@@ -82,14 +43,14 @@ impl Engine {
         if reachable {
             self.transmit(wire)?;
         }
-        wire.settle();
-        if reachable && wire.peer_standing() == Standing::Open {
+        wire.notify();
+        if reachable && wire.peer_state() == ResponderState::Open {
             self.requester.confirmed = wire.produced(Lane::Requests);
         }
         self.retire(wire)?;
 
-        let has_begun = self.requester.sent > 0 || self.requester.going.is_some();
-        match standing {
+        let has_begun = self.requester.sent > 0 || self.requester.transmission.is_some();
+        match state {
             _ if self.sends.is_empty() || self.holds_completions() => Ok(()),
             _ if reachable && self.requester.lacks_receive && self.requester.sent == 0 => {
                 let limit = rnr_limit(self.rnr_retries(), wire.peer.attach.rnr_timer);
@@ -100,7 +61,7 @@ impl Engine {
                 Ok(())
             }
             _ if !self.is_reliable() => self.lose_requests(),
-            Standing::Refused(status) if has_begun => Err(Failure::Request(status)),
+            ResponderState::Refused(status) if has_begun => Err(Failure::Request(status)),
             // This races with the disconnection, which on an adapter is far ahead of the retries.
             _ if gone && self.path.as_ref().is_some_and(|path| path.target.managed) => {
                 Err(Failure::Request(Status::Flushed))
@@ -116,6 +77,9 @@ impl Engine {
             return Ok(());
         };
         let is_there = (path.target.link.as_ref()).is_some_and(|link| !link.is_closed());
+        if !is_there && path.target.managed {
+            return Err(Failure::Request(Status::Flushed));
+        }
         let limit = match (is_there, self.is_reliable()) {
             (false, _) => Some(Duration::ZERO),
             (true, false) => Some(LEAST_WAIT_FOR_ATTACHMENT),
@@ -147,9 +111,9 @@ impl Engine {
         // Half a record cannot be taken back, so the ring would be out of step from here on.
         if self
             .requester
-            .going
+            .transmission
             .take()
-            .is_some_and(|going| going.bytes > 0)
+            .is_some_and(|transmission| transmission.bytes > 0)
         {
             return Err(Failure::Broken);
         }
@@ -161,9 +125,9 @@ impl Engine {
     }
 
     fn rnr_retries(&self) -> u8 {
-        match self.model.is_iwarp() {
-            true => 0,
-            false => self.settings.rnr_retry_count,
+        match self.model.retries_rnr {
+            true => self.settings.rnr_retry_count,
+            false => 0,
         }
     }
 
@@ -176,19 +140,19 @@ impl Engine {
     fn transmit(&mut self, wire: &mut Wire) -> Result<(), Failure> {
         let start = wire.produced(Lane::Requests);
         while self.requester.has_unsent(&self.sends) {
-            let going = match self.requester.going.take() {
-                Some(going) => going,
-                None => match self.clear(wire) {
-                    Clearance::Go {
+            let transmission = match self.requester.transmission.take() {
+                Some(transmission) => transmission,
+                None => match self.decide(wire) {
+                    Decision::Go {
                         needs_acknowledgement,
-                    } => Going {
+                    } => Transmission {
                         bytes: 0,
                         needs_acknowledgement,
                     },
-                    Clearance::Wait => break,
-                    Clearance::End(ending) => {
-                        self.sends[self.requester.sent].ending = ending;
-                        if ending != Ending::Done {
+                    Decision::Wait => break,
+                    Decision::End(state) => {
+                        self.sends[self.requester.sent].state = state;
+                        if state != WorkState::Done {
                             break;
                         }
                         self.requester.sent += 1;
@@ -196,10 +160,10 @@ impl Engine {
                     }
                 },
             };
-            if !self.stream_request(wire, going, start)? {
+            if !self.stream_request(wire, transmission, start)? {
                 let position = wire.produced(Lane::Requests);
                 if std::mem::replace(&mut self.requester.full_at, position) != position {
-                    wire.owe(Need::Action);
+                    wire.queue_wakeup(Wakeup::Interrupt);
                 }
                 break;
             }
@@ -209,22 +173,22 @@ impl Engine {
 
     /// Decides what becomes of the next request, and takes what it needs of the peer's.
     #[inline]
-    fn clear(&mut self, wire: &mut Wire) -> Clearance {
-        let fail = |status| Clearance::End(Ending::Failed(status));
-        let (reliable, iwarp) = (self.is_reliable(), self.model.is_iwarp());
+    fn decide(&mut self, wire: &mut Wire) -> Decision {
+        let fail = |status| Decision::End(WorkState::Failed(status));
+        let (reliable, limits) = (self.is_reliable(), &self.model.attributes);
         let rnr_retries = self.rnr_retries();
         let work = &mut self.sends[self.requester.sent];
-        if let Ending::Failed(_) = work.ending {
-            return Clearance::Wait;
+        if let WorkState::Failed(_) = work.state {
+            return Decision::Wait;
         }
         if let Some((window, region, extent)) = work.bind {
             return match self.memory.keys.bind(window, region, extent, self.id) {
-                true => Clearance::End(Ending::Done),
+                true => Decision::End(WorkState::Done),
                 false => fail(Status::WindowBind),
             };
         }
         let header = &mut work.header;
-        let access = match (header.verb.has_response(), iwarp) {
+        let access = match (header.verb.has_response(), limits.reads_need_remote_write) {
             (false, _) => Access::empty(),
             (true, false) => Access::LOCAL_WRITE,
             (true, true) => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
@@ -236,40 +200,40 @@ impl Engine {
             return fail(Status::LocalProtection);
         }
         let is_acceptor = || self.path.as_ref().is_some_and(|path| path.target.accepted);
-        if iwarp && is_acceptor() && wire.has_heard_nothing() {
+        if !self.model.acceptor_may_start && is_acceptor() && wire.has_heard_nothing() {
             return fail(Status::LocalOperation);
         }
 
         if header.verb.has_response() {
             // A probe asks only whether the peer is there, which is known without troubling it.
-            if header.length == 0 && header.key == 0 && !iwarp {
-                return Clearance::End(Ending::Done);
+            if header.length == 0 && header.key == 0 && limits.empty_reads {
+                return Decision::End(WorkState::Done);
             }
             if self.requester.reads == self.settings.initiator_depth {
-                return Clearance::Wait;
+                return Decision::Wait;
             }
             header.reads = self.requester.reads + 1;
         }
-        let mut doubtful = header.verb != Verb::Send || header.length > wire.longest;
+        let mut may_fail = header.verb != Verb::Send || header.length > wire.longest;
         if header.takes_receive() && wire.peer.attach.receive_depth.is_none() {
             header.rnr_retries = rnr_retries;
-            doubtful = true;
+            may_fail = true;
         } else if header.takes_receive() {
             let Some(room) = wire.next_receive() else {
                 if !reliable {
-                    return Clearance::End(Ending::Done);
+                    return Decision::End(WorkState::Done);
                 }
                 if !std::mem::replace(&mut self.requester.lacks_receive, true) {
                     (self.model).count(|counters| counters.receiver_not_ready += 1);
                 }
-                return Clearance::Wait;
+                return Decision::Wait;
             };
             wire.use_receive();
             self.requester.lacks_receive = false;
-            doubtful |= header.length > room || room == BROKEN_RECEIVE;
+            may_fail |= header.length > room || room == BROKEN_RECEIVE;
         }
-        Clearance::Go {
-            needs_acknowledgement: doubtful,
+        Decision::Go {
+            needs_acknowledgement: may_fail,
         }
     }
 
@@ -279,25 +243,25 @@ impl Engine {
     fn stream_request(
         &mut self,
         wire: &mut Wire,
-        mut going: Going,
+        mut transmission: Transmission,
         start: u64,
     ) -> Result<bool, Failure> {
         let reliable = self.is_reliable();
         let work = &mut self.sends[self.requester.sent];
         let frame = work.header.request();
-        let owed = match going.needs_acknowledgement {
-            true => Need::Action,
-            false => Need::Notice,
+        let pending = match transmission.needs_acknowledgement {
+            true => Wakeup::Interrupt,
+            false => Wakeup::Doorbell,
         };
-        while going.bytes < frame.span() {
-            let space = wire.reserve(Lane::Requests, frame.span() - going.bytes)?;
+        while transmission.bytes < frame.span() {
+            let space = wire.reserve(Lane::Requests, frame.span() - transmission.bytes)?;
             let written = (wire.produced(Lane::Requests) - start) as usize;
             // A consumer that keeps up must not keep the caller here.
             let Some((space, length)) = space.filter(|_| written < RING) else {
-                self.requester.going = Some(going);
+                self.requester.transmission = Some(transmission);
                 return Ok(false);
             };
-            let (skip, part) = frame.payload(going.bytes, length);
+            let (skip, part) = frame.payload(transmission.bytes, length);
             // SAFETY: the space is at least one aligned line, which holds the words, and `part`
             // fits behind `skip`. The poster keeps the segments valid.
             self.requester.stores.write(length, |stores| unsafe {
@@ -306,21 +270,21 @@ impl Engine {
                 }
                 gather(&work.segments, part, space.add(skip), stores);
             });
-            wire.produce(Lane::Requests, length, owed);
-            going.bytes += length;
+            wire.produce(Lane::Requests, length, pending);
+            transmission.bytes += length;
             // A sleeping peer is woken after the first piece, so that both ends copy at once.
-            if owed == Need::Notice && written < PIECE && written + length >= PIECE {
-                wire.settle();
+            if pending == Wakeup::Doorbell && written < PIECE && written + length >= PIECE {
+                wire.notify();
             }
         }
         let end = wire.produced(Lane::Requests);
-        work.ending = if work.header.verb.has_response() {
+        work.state = if work.header.verb.has_response() {
             self.requester.reads += 1;
-            Ending::Response
-        } else if going.needs_acknowledgement && reliable {
-            Ending::Acknowledged(end)
+            WorkState::Response
+        } else if transmission.needs_acknowledgement && reliable {
+            WorkState::Acknowledged(end)
         } else {
-            Ending::Placed(end)
+            WorkState::Placed(end)
         };
         self.requester.sent += 1;
         Ok(true)
@@ -330,7 +294,7 @@ impl Engine {
         wire.refresh(Lane::Responses)?;
         let requester = &mut self.requester;
         let sent = self.sends.iter_mut().take(requester.sent);
-        for work in sent.filter(|work| work.ending == Ending::Response) {
+        for work in sent.filter(|work| work.state == WorkState::Response) {
             let frame = work.header.response();
             while requester.response_bytes < frame.span() {
                 let wanted = frame.span() - requester.response_bytes;
@@ -343,7 +307,7 @@ impl Engine {
                 wire.consume(Lane::Responses, length);
                 requester.response_bytes += length;
             }
-            work.ending = Ending::Done;
+            work.state = WorkState::Done;
             requester.response_bytes = 0;
             requester.reads -= 1;
         }
@@ -355,12 +319,12 @@ impl Engine {
         while let Some(work) = self.sends.front()
             && !self.holds_completions()
         {
-            match work.ending {
-                Ending::Done => {}
-                Ending::Placed(end) if end <= self.requester.confirmed => {}
-                Ending::Placed(end) | Ending::Acknowledged(end)
+            match work.state {
+                WorkState::Done => {}
+                WorkState::Placed(end) if end <= self.requester.confirmed => {}
+                WorkState::Placed(end) | WorkState::Acknowledged(end)
                     if end <= wire.acknowledged()? => {}
-                Ending::Failed(status) => return Err(Failure::Request(status)),
+                WorkState::Failed(status) => return Err(Failure::Request(status)),
                 _ => break,
             }
             let (id, signaled, length) = (work.id, work.signaled, work.header.length);

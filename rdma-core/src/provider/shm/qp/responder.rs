@@ -1,20 +1,17 @@
 //! Carrying out the peer's requests, strictly in order.
 
 use super::{
-    Need, Standing,
-    engine::{Engine, Failure, Phase},
-    memory::{read_region, scatter, write_region},
-    stores::Chooser,
+    state::{Engine, Failure, Incoming, Phase, Reply},
     timing::rnr_limit,
     wire::Wire,
 };
 use crate::{
     Access, Completion, RemoteAddress, Status,
+    memory::store_shared,
     provider::shm::{
-        Violation,
-        outlet::{Lane, RING},
-        record::{Header, Verb, Words},
-        ring::LINE,
+        error::Violation,
+        format::{Header, LINE, Lane, RING, ResponderState, Verb, Wakeup, Words},
+        memory::scatter,
     },
 };
 use std::{
@@ -22,42 +19,6 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::SeqCst},
     time::Instant,
 };
-
-#[derive(Default)]
-pub(super) struct Responder {
-    /// A request of which only a part has arrived.
-    arriving: Option<Arriving>,
-    /// A READ or an atomic whose response has not all fitted in the ring.
-    reply: Option<Reply>,
-    /// Since when the next request has found the shared receive queue empty.
-    starved_since: Option<Instant>,
-    /// The peer has run out of RNR retries, so its requests no longer count.
-    given_up: bool,
-    /// Where the ring of responses was when the peer was last asked to make room.
-    full_at: u64,
-    stores: Chooser,
-}
-
-struct Arriving {
-    header: Header,
-    bytes: usize,
-    /// UC drops a faulty message and carries on.
-    dropped: bool,
-}
-
-struct Reply {
-    header: Header,
-    bytes: usize,
-    /// What an atomic found.
-    old: u64,
-}
-
-impl Responder {
-    #[inline]
-    pub(super) fn is_replying(&self) -> bool {
-        self.reply.is_some()
-    }
-}
 
 fn refusal(remote: Status, local: Option<Status>) -> Failure {
     Failure::Response { remote, local }
@@ -76,15 +37,15 @@ impl Engine {
             if self.responder.is_replying() && !self.stream_reply(wire, enough)? {
                 let position = wire.produced(Lane::Responses);
                 if std::mem::replace(&mut self.responder.full_at, position) != position {
-                    wire.owe(Need::Action);
+                    wire.queue_wakeup(Wakeup::Interrupt);
                 }
                 return Ok(());
             }
             let Some((line, _)) = wire.peek(Lane::Requests, LINE) else {
                 return Ok(());
             };
-            let arriving = match self.responder.arriving.take() {
-                Some(arriving) => arriving,
+            let incoming = match self.responder.incoming.take() {
+                Some(incoming) => incoming,
                 None => {
                     // SAFETY: an aligned line holds the words, and they are read only this once.
                     let header = Header::decode(unsafe { line.cast::<Words>().read_volatile() })?;
@@ -92,14 +53,14 @@ impl Engine {
                         return Ok(());
                     }
                     let checked = self.check_request(wire, &header);
-                    Arriving {
+                    Incoming {
                         header,
                         bytes: 0,
                         dropped: self.tolerate(checked)?,
                     }
                 }
             };
-            self.take_request(wire, arriving)?;
+            self.take_request(wire, incoming)?;
         }
     }
 
@@ -119,15 +80,16 @@ impl Engine {
         if !self.receives.is_empty() {
             return Ok(true);
         }
-        let Some(pool) = &self.pool else {
+        let Some(shared) = &self.shared else {
             return Err(Violation("a message for which no receive was published").into());
         };
         // Nothing here has been acknowledged, so an end that has stopped owes no delivery.
         let was_starved = self.responder.starved_since.is_some();
-        if self.phase != Phase::Ready || (was_starved && wire.peer_standing() != Standing::Open) {
+        if self.phase != Phase::Ready || (was_starved && wire.peer_state() != ResponderState::Open)
+        {
             return Ok(false);
         }
-        if let Some(receive) = pool.take(Some(&self.this)) {
+        if let Some(receive) = shared.take(Some(self.this.clone())) {
             self.responder.starved_since = None;
             self.receives.push_back(receive);
             return Ok(true);
@@ -141,8 +103,8 @@ impl Engine {
             Some(limit) if now >= since + limit => {
                 self.responder.given_up = true;
                 wire.publish();
-                Standing::Refused(Status::ReceiverNotReady).store(&wire.own.control().flags);
-                wire.relieve();
+                ResponderState::Refused(Status::ReceiverNotReady).store(&wire.own.control().flags);
+                wire.mark_progress();
             }
             Some(limit) => self.wake_at(since + limit),
             None => {}
@@ -205,33 +167,33 @@ impl Engine {
 
     /// Consumes as much of a request as has arrived.
     #[inline]
-    fn take_request(&mut self, wire: &mut Wire, mut arriving: Arriving) -> Result<(), Failure> {
-        let header = arriving.header;
+    fn take_request(&mut self, wire: &mut Wire, mut incoming: Incoming) -> Result<(), Failure> {
+        let header = incoming.header;
         let frame = header.request();
-        while arriving.bytes < frame.span() {
-            let Some((bytes, length)) = wire.peek(Lane::Requests, frame.span() - arriving.bytes)
+        while incoming.bytes < frame.span() {
+            let Some((bytes, length)) = wire.peek(Lane::Requests, frame.span() - incoming.bytes)
             else {
-                self.responder.arriving = Some(arriving);
+                self.responder.incoming = Some(incoming);
                 return Ok(());
             };
-            let (skip, part) = frame.payload(arriving.bytes, length);
+            let (skip, part) = frame.payload(incoming.bytes, length);
             let (payload, size) = (bytes.wrapping_add(skip), part.len());
             match header.verb {
-                _ if arriving.dropped => {}
+                _ if incoming.dropped => {}
                 // SAFETY: `part` lies in the piece, and the poster keeps the segments valid.
                 Verb::Send => unsafe { scatter(&self.receives[0].segments, part, payload) },
                 Verb::Write => {
                     // SAFETY: `part` lies in the piece, and in a region that is held registered.
-                    let write = |region| unsafe { write_region(payload, region, size) };
+                    let write = |region| unsafe { store_shared(payload, region, size) };
                     let written = self.reach(&header, part, Access::REMOTE_WRITE, write);
-                    arriving.dropped = self.tolerate(written)?;
+                    incoming.dropped = self.tolerate(written)?;
                 }
                 _ => self.responder.reply = Some(self.execute(header)?),
             }
             wire.consume(Lane::Requests, length);
-            arriving.bytes += length;
+            incoming.bytes += length;
         }
-        match (header.takes_receive(), arriving.dropped) {
+        match (header.takes_receive(), incoming.dropped) {
             (false, _) => {}
             // The peer counts the receive as used, so it is offered again.
             (true, true) => self.publish_receive(0),
@@ -249,7 +211,7 @@ impl Engine {
         let mut old = 0;
         if header.verb.is_atomic() {
             self.reach(&header, 0..8, Access::REMOTE_ATOMIC, |word| {
-                // SAFETY: the word is aligned, held registered, and accessed only atomically.
+                // SAFETY: the word is aligned and held registered, and copies leave words whole.
                 let word = unsafe { AtomicU64::from_ptr(word.cast()) };
                 let [first, second] = header.operands;
                 old = match header.verb {
@@ -285,18 +247,18 @@ impl Engine {
             } else {
                 let (_, part) = frame.payload(reply.bytes, length);
                 let size = part.len();
-                let mut chooser = std::mem::take(&mut self.responder.stores);
-                let read = |region| {
+                let mut tuner = std::mem::take(&mut self.responder.stores);
+                let read = |region: *mut u8| {
                     // SAFETY: `part` fits the space, and lies in a region that is held registered.
-                    chooser.write(size, |stores| unsafe {
-                        read_region(region, space, size, stores)
+                    tuner.write(size, |stores| unsafe {
+                        stores.copy_shared(region, space, size)
                     });
                 };
                 self.reach(&reply.header, part, Access::REMOTE_READ, read)?;
-                self.responder.stores = chooser;
+                self.responder.stores = tuner;
             }
-            wire.produce(Lane::Responses, length, Need::Nothing);
-            wire.relieve();
+            wire.produce(Lane::Responses, length, Wakeup::None);
+            wire.mark_progress();
             reply.bytes += length;
         }
         Ok(true)

@@ -1,15 +1,11 @@
-//! The two outlets of a connection, and the rules for telling the peer that they have changed.
+//! The rings of both ends, and the rules for telling the peer that they have changed.
 
-use crate::{
-    Status,
-    provider::shm::{
-        Violation,
-        doorbell::Button,
-        link::Hold,
-        message::{Attach, Message},
-        outlet::{Flags, Lane, Outlet},
-        ring::{Consumer, LINE, Producer, RESTART_INTERVAL},
-        sync::fence,
+use crate::provider::shm::{
+    error::Violation,
+    fabric::LinkHandle,
+    format::{
+        Attach, Consumer, LINE, Lane, Message, Producer, RESTART_INTERVAL, RemoteDoorbell,
+        ResponderState, Rings, Wakeup, fence,
     },
 };
 use std::sync::{
@@ -23,60 +19,17 @@ pub(super) const PIECE: usize = 32 << 10;
 /// The published length of a receive that will fail whatever arrives.
 pub(super) const BROKEN_RECEIVE: u32 = u32::MAX;
 
-/// Whether a queue pair takes requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::provider::shm) enum Standing {
-    Open,
-    /// It has stopped, and will not answer.
-    Closed,
-    /// It has stopped at a request, which ends with this status.
-    Refused(Status),
-}
-
-impl Standing {
-    const ALL: [Self; 6] = [
-        Self::Open,
-        Self::Closed,
-        Self::Refused(Status::RemoteInvalidRequest),
-        Self::Refused(Status::RemoteAccess),
-        Self::Refused(Status::RemoteOperation),
-        Self::Refused(Status::ReceiverNotReady),
-    ];
-
-    #[inline]
-    fn load(flags: &Flags) -> Self {
-        let code = flags.standing.load(Acquire) as usize;
-        Self::ALL.get(code).copied().unwrap_or(Self::Closed)
-    }
-
-    pub(super) fn store(self, flags: &Flags) {
-        let code = Self::ALL.iter().position(|own| *own == self).unwrap_or(1);
-        flags.standing.store(code as u32, Release);
-    }
-}
-
-/// What one end wants when the other makes progress.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::provider::shm) enum Need {
-    #[default]
-    Nothing,
-    /// A look at its next poll, and a wake-up if it sleeps: there is something to complete.
-    Notice,
-    /// A look even if its program calls nothing: there is something to carry on with.
-    Action,
-}
-
 /// A peer's half of a connection, mapped.
 pub(super) struct Remote {
     pub(super) attach: Attach,
-    pub(super) outlet: Arc<Outlet>,
-    pub(super) button: Arc<Button>,
+    pub(super) rings: Arc<Rings>,
+    pub(super) doorbell: Arc<RemoteDoorbell>,
 }
 
 pub(super) struct Wire {
-    pub(super) own: Arc<Outlet>,
+    pub(super) own: Arc<Rings>,
     pub(super) peer: Remote,
-    pub(super) link: Arc<Hold>,
+    pub(super) link: Arc<LinkHandle>,
     /// By lane.
     producers: [Producer; 2],
     consumers: [Consumer; 2],
@@ -86,21 +39,21 @@ pub(super) struct Wire {
     receives_seen: u64,
     receives_used: u64,
     /// What this end has published that it needs.
-    need: Need,
-    /// What the peer is to be told at the next [`Self::settle`].
-    owed: Need,
+    wakeup: Wakeup,
+    /// What the peer is to be told at the next [`Self::notify`].
+    pending: Wakeup,
     /// Whether something that the peer may be waiting for has changed since then.
-    relieved: bool,
-    pleas: u64,
-    plea_sent: u64,
+    progressed: bool,
+    interrupts: u64,
+    interrupt_sent: u64,
 }
 
 impl Wire {
-    pub(super) fn new(own: Arc<Outlet>, peer: Remote, link: Arc<Hold>, mtu: u32) -> Self {
+    pub(super) fn new(own: Arc<Rings>, peer: Remote, link: Arc<LinkHandle>, mtu: u32) -> Self {
         let lanes = [Lane::Requests, Lane::Responses];
         Self {
             producers: lanes.map(|lane| Producer::new(own.ring_size(lane))),
-            consumers: lanes.map(|lane| Consumer::new(peer.outlet.ring_size(lane))),
+            consumers: lanes.map(|lane| Consumer::new(peer.rings.ring_size(lane))),
             longest: match peer.attach.mtu == mtu {
                 true => u32::MAX,
                 false => peer.attach.mtu.min(mtu),
@@ -110,30 +63,30 @@ impl Wire {
             link,
             receives_seen: 0,
             receives_used: 0,
-            need: Need::Nothing,
-            owed: Need::Nothing,
+            wakeup: Wakeup::None,
+            pending: Wakeup::None,
             // Receives may have been published while there was nobody to tell.
-            relieved: true,
-            pleas: 0,
-            plea_sent: 0,
+            progressed: true,
+            interrupts: 0,
+            interrupt_sent: 0,
         }
     }
 
     #[inline]
-    pub(super) fn peer_standing(&self) -> Standing {
-        Standing::load(&self.peer.outlet.control().flags)
+    pub(super) fn peer_state(&self) -> ResponderState {
+        ResponderState::load(&self.peer.rings.control().flags)
     }
 
     /// Whether the peer has sent nothing new, and this end waits for nothing.
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        let requests = self.peer.outlet.tail(Lane::Requests);
-        self.consumers[0].is_drained(requests) && self.need == Need::Nothing
+        let requests = self.peer.rings.tail(Lane::Requests);
+        self.consumers[0].is_drained(requests) && self.wakeup == Wakeup::None
     }
 
     pub(super) fn has_heard_nothing(&self) -> bool {
         let requests = &self.consumers[0];
-        requests.position() == 0 && requests.is_drained(self.peer.outlet.tail(Lane::Requests))
+        requests.position() == 0 && requests.is_drained(self.peer.rings.tail(Lane::Requests))
     }
 
     /// A sum that grows whenever bytes move.
@@ -150,7 +103,7 @@ impl Wire {
 
     /// How much of the requests the peer has carried out.
     pub(super) fn acknowledged(&mut self) -> Result<u64, Violation> {
-        self.producers[0].consumed(self.peer.outlet.head(Lane::Requests))
+        self.producers[0].consumed(self.peer.rings.head(Lane::Requests))
     }
 
     /// Space for the next piece of the `wanted` bytes, or `None` if the ring is full.
@@ -160,32 +113,32 @@ impl Wire {
         lane: Lane,
         wanted: usize,
     ) -> Result<Option<(*mut u8, usize)>, Violation> {
-        let (tail, head) = (self.own.tail(lane), self.peer.outlet.head(lane));
+        let (tail, head) = (self.own.tail(lane), self.peer.rings.head(lane));
         let space = self.producers[lane as usize].reserve(piece_of(wanted), tail, head)?;
         Ok((!space.is_empty()).then(|| (self.own.ring(lane, space.start), space.len())))
     }
 
-    /// Adds `length` reserved bytes to the ring, of which the peer is `owed` word.
+    /// Adds `length` reserved bytes to the ring, for which the peer is to get `pending`.
     #[inline]
-    pub(super) fn produce(&mut self, lane: Lane, length: usize, owed: Need) {
+    pub(super) fn produce(&mut self, lane: Lane, length: usize, pending: Wakeup) {
         let producer = &mut self.producers[lane as usize];
         producer.advance(length);
         if length >= PIECE / 8 {
             producer.publish(self.own.tail(lane));
         }
-        self.owe(owed);
+        self.queue_wakeup(pending);
     }
 
     #[inline]
     pub(super) fn refresh(&mut self, lane: Lane) -> Result<(), Violation> {
-        self.consumers[lane as usize].refresh(self.peer.outlet.tail(lane))
+        self.consumers[lane as usize].refresh(self.peer.rings.tail(lane))
     }
 
     /// The next piece of the `wanted` bytes, if the last refresh found any.
     #[inline]
     pub(super) fn peek(&self, lane: Lane, wanted: usize) -> Option<(*const u8, usize)> {
         let bytes = self.consumers[lane as usize].peek(piece_of(wanted));
-        let start = self.peer.outlet.ring(lane, bytes.start).cast_const();
+        let start = self.peer.rings.ring(lane, bytes.start).cast_const();
         (!bytes.is_empty()).then_some((start, bytes.len()))
     }
 
@@ -207,13 +160,13 @@ impl Wire {
         if length >= PIECE / 8 {
             consumer.publish(self.own.head(lane));
         }
-        self.relieved = true;
+        self.progressed = true;
     }
 
     /// The length of the peer's next unused receive, if it has published one.
     #[inline]
     pub(super) fn next_receive(&mut self) -> Option<u32> {
-        let peer = &self.peer.outlet;
+        let peer = &self.peer.rings;
         if self.receives_used >= self.receives_seen {
             self.receives_seen = peer.control().progress.receives.load(Acquire);
         }
@@ -227,13 +180,13 @@ impl Wire {
     }
 
     #[inline]
-    pub(super) fn owe(&mut self, owed: Need) {
-        self.owed = self.owed.max(owed);
+    pub(super) fn queue_wakeup(&mut self, pending: Wakeup) {
+        self.pending = self.pending.max(pending);
     }
 
     #[inline]
-    pub(super) fn relieve(&mut self) {
-        self.relieved = true;
+    pub(super) fn mark_progress(&mut self) {
+        self.progressed = true;
     }
 
     /// Publishes every cursor.
@@ -247,60 +200,64 @@ impl Wire {
 
     /// Publishes what has changed, passes a full fence, and tells the peer what it must know.
     #[inline]
-    pub(super) fn settle(&mut self) {
-        if self.owed == Need::Nothing && !self.relieved {
+    pub(super) fn notify(&mut self) {
+        if self.pending == Wakeup::None && !self.progressed {
             return;
         }
         self.publish();
         fence(SeqCst);
-        let peer = &self.peer.outlet.control().flags;
-        let mut owed = std::mem::take(&mut self.owed);
-        if std::mem::take(&mut self.relieved) {
-            owed = owed.max(match peer.need.load(Relaxed) {
-                0 => Need::Nothing,
-                1 => Need::Notice,
-                _ => Need::Action,
+        let peer = &self.peer.rings.control().flags;
+        let mut pending = std::mem::take(&mut self.pending);
+        if std::mem::take(&mut self.progressed) {
+            pending = pending.max(match peer.wakeup.load(Relaxed) {
+                0 => Wakeup::None,
+                1 => Wakeup::Doorbell,
+                _ => Wakeup::Interrupt,
             });
         }
-        if owed == Need::Nothing {
+        if pending == Wakeup::None {
             return;
         }
         let slot = self.peer.attach.slot.into();
-        self.peer.button.page.mark(&peer.parking, slot);
-        if owed == Need::Action {
-            self.pleas += 1;
-            let pleas = &self.own.control().progress.pleas;
-            pleas.store(self.pleas, Release);
-            if peer.attended.load(Relaxed) == 0 {
-                // A plea that has not been heard yet covers this one.
-                if peer.pleas_heard.load(Relaxed) >= self.plea_sent {
-                    self.plea_sent = self.pleas;
-                    let plea = Message::Plea(self.peer.attach.from.queue_pair);
-                    self.link.send(&plea, &[]);
+        self.peer.doorbell.page.mark(&peer.parking, slot);
+        if pending == Wakeup::Interrupt {
+            self.interrupts += 1;
+            let interrupts = &self.own.control().progress.interrupts;
+            interrupts.store(self.interrupts, Release);
+            if peer.masked.load(Relaxed) == 0 {
+                // An interrupt that has not been taken yet covers this one.
+                if peer.interrupts_taken.load(Relaxed) >= self.interrupt_sent {
+                    self.interrupt_sent = self.interrupts;
+                    let interrupt = Message::Interrupt(self.peer.attach.from.queue_pair);
+                    self.link.send(&interrupt, &[]);
                 }
                 return;
             }
         }
-        self.peer.button.press();
+        self.peer.doorbell.wake();
     }
 
     /// Publishes what this end needs. If that is more than before, the peer may have just missed
     /// it, and the result tells the caller to look again.
     #[inline]
-    pub(super) fn declare(&mut self, need: Need) -> bool {
-        let before = std::mem::replace(&mut self.need, need);
-        if need != before {
-            self.own.control().flags.need.store(need as u32, Relaxed);
+    pub(super) fn arm(&mut self, wakeup: Wakeup) -> bool {
+        let before = std::mem::replace(&mut self.wakeup, wakeup);
+        if wakeup != before {
+            self.own
+                .control()
+                .flags
+                .wakeup
+                .store(wakeup as u32, Relaxed);
         }
-        if need > before {
+        if wakeup > before {
             fence(SeqCst);
         }
-        need > before
+        wakeup > before
     }
 
     /// Whether the rings hold pages beyond the first.
     #[inline]
-    pub(super) fn is_swollen(&self) -> bool {
+    pub(super) fn holds_pages(&self) -> bool {
         self.producers[0].touched() > RESTART_INTERVAL || self.producers[1].touched() > 0
     }
 
@@ -308,7 +265,7 @@ impl Wire {
     pub(super) fn shrink(&mut self) -> Result<(), Violation> {
         for lane in [Lane::Requests, Lane::Responses] {
             let producer = &mut self.producers[lane as usize];
-            let (tail, head) = (self.own.tail(lane), self.peer.outlet.head(lane));
+            let (tail, head) = (self.own.tail(lane), self.peer.rings.head(lane));
             if producer.touched() > 0 && producer.restart(tail, head)? {
                 producer.forget_touched();
                 self.own.release(lane);
@@ -327,10 +284,10 @@ impl Wire {
             let (piece, rest) = bytes.split_at(length.min(bytes.len()));
             // SAFETY: the piece fits the reserved space.
             unsafe { std::ptr::copy_nonoverlapping(piece.as_ptr(), space, piece.len()) };
-            self.produce(Lane::Requests, length, Need::Action);
+            self.produce(Lane::Requests, length, Wakeup::Interrupt);
             bytes = rest;
         }
-        self.settle();
+        self.notify();
         bytes.is_empty()
     }
 }

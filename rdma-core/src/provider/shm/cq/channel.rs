@@ -1,0 +1,56 @@
+//! The program's handle of a completion channel.
+
+use super::{events::EventSources, queue::CompletionQueue};
+use crate::provider::{
+    ChannelOps, CompletionQueueOps,
+    shm::{
+        error::opaque_debug,
+        fabric::Context,
+        model::{Counted, Object},
+    },
+};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+pub struct CompletionChannel {
+    context: Arc<Context>,
+    sources: Arc<EventSources>,
+    _counted: Counted,
+}
+
+opaque_debug!(CompletionChannel);
+
+impl CompletionChannel {
+    pub fn new(context: &Arc<Context>) -> io::Result<Self> {
+        Ok(Self {
+            _counted: context.model().admit(Object::Channel)?,
+            context: context.clone(),
+            sources: Arc::new(EventSources::new()?),
+        })
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sources.epoll.0.as_fd()
+    }
+}
+
+impl ChannelOps for CompletionChannel {
+    fn next_event(&self) -> io::Result<Option<u64>> {
+        self.sources.next_event()
+    }
+
+    fn create_queue(
+        &self,
+        id: u64,
+        entries: u32,
+        vector: u32,
+    ) -> io::Result<Box<dyn CompletionQueueOps>> {
+        let queue = CompletionQueue::new(&self.context, &self.sources, id, entries, vector)?;
+        Ok(Box::new(queue))
+    }
+}

@@ -1,0 +1,13 @@
+//! This process among the others: its node, its links to them, and the thread that serves those.
+
+mod acceptor;
+mod context;
+mod link;
+mod node;
+mod service_thread;
+
+pub use acceptor::Acceptor;
+pub use context::Context;
+pub use link::{Handler, Link, LinkHandle};
+pub use node::{Destination, Node};
+pub use service_thread::ServiceThread;

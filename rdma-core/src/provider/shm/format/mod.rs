@@ -1,0 +1,21 @@
+//! Everything that two processes share: the layout of memory, and the messages on sockets.
+//!
+//! Any change here needs a new [`FORMAT`].
+
+mod doorbell;
+#[cfg(all(test, rdma_loom))]
+mod loom_models;
+mod message;
+mod record;
+mod ring;
+mod rings;
+mod sync;
+mod version;
+
+pub use doorbell::{DoorbellPage, RemoteDoorbell, SLOTS};
+pub use message::{Attach, Datagram, Identity, MAX_ENCODED, Message, Request, Step, Terms};
+pub use record::{HEADER, Header, MAX_MESSAGE, Verb, Words};
+pub use ring::{Consumer, LINE, Producer, RESTART_INTERVAL};
+pub use rings::{Lane, MAX_QUEUE_DEPTH, RING, ResponderState, Rings, Wakeup};
+pub use sync::fence;
+pub use version::{FORMAT, PROBE, TAG, format_of, gid_of, mismatch, node_of, refuse_format_1};

@@ -1,0 +1,67 @@
+//! How processes with different formats find that out. Unlike the rest, this must never change.
+//!
+//! All formats use the same socket names, so a port has one holder. Each message starts with its
+//! format's tag, and a message with another tag is answered with the bare tag. Format 1 had no tags.
+
+use crate::Gid;
+use std::io;
+
+pub const FORMAT: u8 = 2;
+
+const TAG_BASE: u8 = 0x40;
+pub const TAG: u8 = TAG_BASE + FORMAT;
+
+/// A GID is this, the format less one, and the identity of a node.
+const GID_PREFIX: [u8; 7] = *b"\xfd\0shm\0\0";
+
+/// The first message on a link. Format 1 would hang up on a tag without a word, as if its
+/// process had ended. It reads this as a request for port 0, and rejects it. Others ignore it.
+pub const PROBE: [u8; 23] = *b"\x03\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x80\x02\0\0\0\0\0\0";
+
+/// The format in which `message` is written, if any.
+pub fn format_of(message: &[u8]) -> Option<u8> {
+    match *message.first()? {
+        0..=3 => Some(1),
+        tag @ TAG_BASE..0x80 => Some(tag - TAG_BASE),
+        _ => None,
+    }
+}
+
+pub fn mismatch(theirs: u8) -> io::Error {
+    let reason = format!(
+        "the peer process uses shm format {theirs} and this one uses format {FORMAT}; build both \
+         with the same version of rdma-tokio"
+    );
+    io::Error::new(io::ErrorKind::InvalidData, reason)
+}
+
+/// The answer to `message`, if that is a connection request of format 1: a rejection whose text
+/// the runtime of that time puts in its error.
+pub fn refuse_format_1(message: &[u8]) -> Option<Vec<u8>> {
+    let ((3, connection, 0), _) = postcard::take_from_bytes::<(u8, u64, u8)>(message).ok()? else {
+        return None;
+    };
+    let text = format!(
+        "it uses shm format {FORMAT} and this process uses format 1; build both with the same \
+         version of rdma-tokio"
+    );
+    let data = [b"RTno\x01", &[text.len() as u8][..], text.as_bytes()].concat();
+    let rejection = (3_u8, connection, 3_u8, &data[..]);
+    Some(postcard::to_slice(&rejection, &mut [0; 256]).ok()?.to_vec())
+}
+
+pub fn gid_of(node: u64) -> Gid {
+    let mut gid = u128::from(node).to_be_bytes();
+    gid[..7].copy_from_slice(&GID_PREFIX);
+    gid[7] = FORMAT - 1;
+    Gid(gid)
+}
+
+/// `None` if it is not the GID of a node.
+pub fn node_of(gid: Gid) -> io::Result<Option<u64>> {
+    match gid.0[7].wrapping_add(1) {
+        _ if !gid.0.starts_with(&GID_PREFIX) => Ok(None),
+        FORMAT => Ok(Some(u128::from_be_bytes(gid.0) as u64)),
+        theirs => Err(mismatch(theirs)),
+    }
+}

@@ -1,0 +1,55 @@
+//! Copies between rings and the program's memory.
+//!
+//! A peer can change a ring during a copy. That spoils only bytes that it could have chosen anyway:
+//! no reference to a ring is ever made, and nothing is read twice.
+
+use super::stores::Stores;
+use crate::Segment;
+use std::{ops::Range, ptr};
+
+pub type Segments = smallvec::SmallVec<[Segment; 2]>;
+
+#[inline]
+pub fn total_length(segments: &[Segment]) -> u64 {
+    segments.iter().map(|own| u64::from(own.length)).sum()
+}
+
+/// Calls `copy` with the address, the offset in `part`, and the length of each run of `part`.
+#[inline]
+fn for_each_run(
+    segments: &[Segment],
+    part: Range<usize>,
+    mut copy: impl FnMut(*mut u8, usize, usize),
+) {
+    let mut start = 0;
+    for segment in segments {
+        let end = start + segment.length as usize;
+        let run = start.max(part.start)..end.min(part.end);
+        if !run.is_empty() {
+            let address = segment.address as usize + (run.start - start);
+            let address = ptr::with_exposed_provenance_mut(address);
+            copy(address, run.start - part.start, run.len());
+        }
+        start = end;
+    }
+}
+
+/// # Safety
+/// The segments must be readable, and `part.len()` other bytes at `target` writable.
+#[inline]
+pub unsafe fn gather(segments: &[Segment], part: Range<usize>, target: *mut u8, stores: Stores) {
+    for_each_run(segments, part, |run, offset, length| {
+        // SAFETY: the run lies in a segment and in `part`.
+        unsafe { stores.copy(run, target.add(offset), length) }
+    });
+}
+
+/// # Safety
+/// The segments must be writable, and `part.len()` other bytes at `source` readable.
+#[inline]
+pub unsafe fn scatter(segments: &[Segment], part: Range<usize>, source: *const u8) {
+    for_each_run(segments, part, |run, offset, length| {
+        // SAFETY: the run lies in a segment and in `part`.
+        unsafe { ptr::copy_nonoverlapping(source.add(offset), run, length) }
+    });
+}

@@ -1,0 +1,201 @@
+//! The memory keys of one protection domain.
+
+use crate::{Access, RemoteAddress, Segment, error::invalid, provider::shm::model::SOURCE_KEY};
+use parking_lot::RwLock;
+use std::{
+    collections::HashMap,
+    io,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
+
+/// A range of addresses, and what may be done there.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    pub start: u64,
+    pub length: u64,
+    pub access: Access,
+}
+
+impl Extent {
+    #[inline]
+    fn allows(&self, address: u64, length: u64, access: Access) -> bool {
+        let offset = address.wrapping_sub(self.start);
+        self.access.contains(access) && offset <= self.length && length <= self.length - offset
+    }
+}
+
+enum Entry {
+    Region { extent: Extent, windows: usize },
+    Window(Option<Binding>),
+}
+
+struct Binding {
+    extent: Extent,
+    region: u32,
+    queue_pair: u64,
+}
+
+#[derive(Default)]
+pub struct KeyTable {
+    /// Peers touch memory only under this lock, so removing a key revokes it at once.
+    entries: RwLock<HashMap<u32, Entry>>,
+    removals: AtomicU64,
+}
+
+/// The regions that a queue pair used lately, which spares the data path the lock.
+#[derive(Default)]
+struct KeyCache {
+    removals: u64,
+    regions: [(u32, Extent); 4],
+    next: usize,
+}
+
+impl KeyTable {
+    pub fn add_region(&self, extent: Extent) -> io::Result<u32> {
+        check_rights(extent.access, extent.access)?;
+        self.add(Entry::Region { extent, windows: 0 })
+    }
+
+    pub fn add_window(&self) -> io::Result<u32> {
+        self.add(Entry::Window(None))
+    }
+
+    /// Keys are random, so that a peer cannot guess one that it was not given.
+    fn add(&self, entry: Entry) -> io::Result<u32> {
+        loop {
+            let key = getrandom::u32()?;
+            let mut entries = self.entries.write();
+            if key > SOURCE_KEY && !entries.contains_key(&key) {
+                entries.insert(key, entry);
+                return Ok(key);
+            }
+        }
+    }
+
+    pub fn remove(&self, key: u32) -> io::Result<()> {
+        let mut entries = self.entries.write();
+        if let Some(Entry::Region { windows: 1.., .. }) = entries.get(&key) {
+            let reason = "a memory window is still bound to it";
+            return Err(io::Error::new(io::ErrorKind::ResourceBusy, reason));
+        }
+        if let Some(Entry::Window(Some(binding))) = entries.remove(&key)
+            && let Some(Entry::Region { windows, .. }) = entries.get_mut(&binding.region)
+        {
+            *windows -= 1;
+        }
+        self.removals.fetch_add(1, Release);
+        Ok(())
+    }
+
+    /// Binds `window` to `part` of `region`, and says whether that is allowed.
+    pub fn bind(&self, window: u32, region: u32, part: Extent, queue_pair: u64) -> bool {
+        let mut entries = self.entries.write();
+        if window == region {
+            return false;
+        }
+        let [
+            Some(Entry::Window(binding @ None)),
+            Some(Entry::Region { extent, windows }),
+        ] = entries.get_disjoint_mut([&window, &region])
+        else {
+            return false;
+        };
+        let allowed = extent.access.contains(Access::BIND_WINDOW)
+            && check_rights(part.access, extent.access).is_ok();
+        if allowed {
+            *windows += 1;
+            *binding = Some(Binding {
+                extent: part,
+                region,
+                queue_pair,
+            });
+        }
+        allowed
+    }
+
+    /// Whether a segment of a local request lies in a region with these rights.
+    #[inline]
+    fn allows(&self, cache: &mut KeyCache, segment: &Segment, access: Access) -> bool {
+        let removals = self.removals.load(Acquire);
+        if cache.removals != removals {
+            *cache = KeyCache {
+                removals,
+                ..KeyCache::default()
+            };
+        }
+        let extent = match cache.regions.iter().find(|(key, _)| *key == segment.key) {
+            Some((_, extent)) => *extent,
+            None => match self.entries.read().get(&segment.key) {
+                Some(Entry::Region { extent, .. }) => {
+                    cache.next = (cache.next + 1) % cache.regions.len();
+                    cache.regions[cache.next] = (segment.key, *extent);
+                    *extent
+                }
+                _ => return false,
+            },
+        };
+        extent.allows(segment.address, segment.length.into(), access)
+    }
+
+    /// Runs `touch` on the `length` bytes at `target`, which stay registered meanwhile, if the peer
+    /// of `queue_pair` has this right to them.
+    pub fn reach<T>(
+        &self,
+        queue_pair: u64,
+        target: RemoteAddress,
+        length: usize,
+        access: Access,
+        touch: impl FnOnce(*mut u8) -> T,
+    ) -> Option<T> {
+        let entries = self.entries.read();
+        let extent = match entries.get(&target.key)? {
+            Entry::Region { extent, .. } => extent,
+            Entry::Window(Some(binding)) if binding.queue_pair == queue_pair => &binding.extent,
+            Entry::Window(_) => return None,
+        };
+        let start = std::ptr::with_exposed_provenance_mut(target.address as usize);
+        extent
+            .allows(target.address, length as u64, access)
+            .then(|| touch(start))
+    }
+}
+
+/// The memory that a queue pair's own requests may use.
+pub struct LocalKeys {
+    pub keys: Arc<KeyTable>,
+    cache: KeyCache,
+    source_key: Option<u32>,
+}
+
+impl LocalKeys {
+    pub fn new(keys: &Arc<KeyTable>, source_key: Option<u32>) -> Self {
+        Self {
+            keys: keys.clone(),
+            cache: KeyCache::default(),
+            source_key,
+        }
+    }
+
+    #[inline]
+    pub fn allow(&mut self, segments: &[Segment], access: Access) -> bool {
+        segments.iter().all(|segment| {
+            segment.length == 0
+                || (access.is_empty() && Some(segment.key) == self.source_key)
+                || self.keys.allows(&mut self.cache, segment, access)
+        })
+    }
+}
+
+fn check_rights(remote: Access, local: Access) -> io::Result<()> {
+    let changes = remote.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+    if changes && !local.contains(Access::LOCAL_WRITE) {
+        return Err(invalid("REMOTE_WRITE and REMOTE_ATOMIC wakeup LOCAL_WRITE"));
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! Anonymous shared memory that cannot shrink, so that touching it never raises `SIGBUS`.
+
+use crate::provider::shm::error::Violation;
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use nix::{
+    fcntl::{FcntlArg, SealFlag, fcntl},
+    sys::{
+        memfd::{MFdFlags, memfd_create},
+        resource::{Resource, getrlimit},
+        stat::fstat,
+        statfs::{TMPFS_MAGIC, fstatfs},
+    },
+};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::fd::{AsFd, OwnedFd},
+};
+
+pub struct Mapping {
+    pages: MmapRaw,
+    file: FileId,
+}
+
+/// The device and the inode.
+type FileId = (libc::dev_t, libc::ino_t);
+
+impl Mapping {
+    /// Zeroed memory, and the descriptor through which a peer maps it.
+    pub fn create(size: usize) -> io::Result<(Self, OwnedFd)> {
+        check_file_size(size)?;
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create(c"rdma-shm", flags)?);
+        file.set_len(size as u64)?;
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?, &file)?;
+        Ok((mapping, file.into()))
+    }
+
+    /// Maps a peer's memory.
+    pub fn adopt(descriptor: OwnedFd, size: usize, writable: bool) -> io::Result<Self> {
+        let file = File::from(descriptor);
+        if !is_sealed(&file)
+            || fstatfs(&file)?.filesystem_type() != TMPFS_MAGIC
+            || file.metadata()?.len() != size as u64
+        {
+            return Err(Violation("memory that is not sealed, or has the wrong size").into());
+        }
+        let mut options = MmapOptions::new();
+        let pages = match writable {
+            true => options.len(size).map_raw(&file)?,
+            false => options.len(size).map_raw_read_only(&file)?,
+        };
+        Self::new(pages, &file)
+    }
+
+    fn new(pages: MmapRaw, file: &File) -> io::Result<Self> {
+        // A huge page would make an idle ring resident. Kernels without them refuse the advice.
+        let _ = pages.advise(Advice::NoHugePage);
+        let file = identify(file)?;
+        Ok(Self { pages, file })
+    }
+
+    /// Whether `descriptor` is of this very memory.
+    pub fn maps(&self, descriptor: &OwnedFd) -> bool {
+        is_sealed(descriptor) && identify(descriptor) == Ok(self.file)
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.pages.as_mut_ptr()
+    }
+
+    /// Gives back the whole pages within `range`, which then read as zeros.
+    pub fn release(&self, range: Range<usize>) {
+        let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+        let Ok(Some(page)) = page else { return };
+        let start = range.start.next_multiple_of(page as usize);
+        let end = range.end.min(self.pages.len()) / page as usize * page as usize;
+        if start < end {
+            // SAFETY: the range is in the mapping, whose bytes a peer may change at any time, so
+            // nothing relies on them. Failure only leaves the pages resident.
+            let _ = unsafe {
+                self.pages
+                    .unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
+            };
+        }
+    }
+}
+
+/// The size of the largest mapping that this process may create.
+pub fn file_size_limit() -> io::Result<usize> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
+    Ok(limit.try_into().unwrap_or(usize::MAX))
+}
+
+/// Past the limit the kernel raises `SIGXFSZ`, which ends the process.
+pub fn check_file_size(size: usize) -> io::Result<()> {
+    let limit = file_size_limit()?;
+    if size > limit {
+        let reason = format!(
+            "shared memory counts as a file, and RLIMIT_FSIZE is {limit} bytes. Raise it to at \
+             least {} KiB with `ulimit -f`, or LimitFSIZE= in a systemd unit",
+            size.div_ceil(1024)
+        );
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, reason));
+    }
+    Ok(())
+}
+
+/// Asked first of a peer's descriptor: only memory files have seals, and other files could block.
+fn is_sealed(file: impl AsFd) -> bool {
+    let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+    seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+}
+
+fn identify(file: impl AsFd) -> nix::Result<FileId> {
+    fstat(file).map(|status| (status.st_dev, status.st_ino))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refused(descriptor: OwnedFd, size: usize) -> bool {
+        let adopted = Mapping::adopt(descriptor, size, false);
+        adopted.is_err_and(|error| error.kind() == io::ErrorKind::InvalidData)
+    }
+
+    #[test]
+    fn only_sealed_memory_of_the_right_size_is_mapped() {
+        let sealed = || Mapping::create(8192).unwrap().1;
+        assert!(Mapping::adopt(sealed(), 8192, true).is_ok());
+        assert!(refused(sealed(), 16384));
+
+        let unsealed = File::from(memfd_create(c"test", MFdFlags::MFD_CLOEXEC).unwrap());
+        unsealed.set_len(8192).unwrap();
+        assert!(refused(unsealed.into(), 8192));
+        assert!(refused(io::pipe().unwrap().0.into(), 0));
+    }
+
+    #[test]
+    fn memory_is_recognised_only_by_its_own_descriptor() {
+        let [(mapping, own), (_, other)] = [(); 2].map(|()| Mapping::create(8192).unwrap());
+        assert!(mapping.maps(&own) && !mapping.maps(&other));
+    }
+
+    #[test]
+    fn a_peer_cannot_shrink_it() {
+        let (_mapping, descriptor) = Mapping::create(8192).unwrap();
+        let error = File::from(descriptor).set_len(0).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+    }
+}

@@ -1,0 +1,136 @@
+//! What the service thread does for a queue pair: it takes interrupts, keeps deadlines and frees
+//! pages.
+//!
+//! An interrupt costs a system call and a thread switch, and is wasted on a program that polls
+//! anyway. So they are masked while they come thick and the program is polling. The peer then only
+//! rings the doorbell, and the thread checks on a timer that the polling goes on.
+
+use super::state::{Engine, Phase, Qp, Sample, Timers};
+use crate::provider::shm::{format::fence, os::Task};
+use std::{
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+/// How often a masked queue pair is checked on, which bounds the delay when polling stops.
+const CHECK_INTERVAL: Duration = Duration::from_millis(2);
+/// Rings that carry nothing for this long give back their pages.
+const SHRINK_AFTER: Duration = Duration::from_millis(250);
+
+impl Qp {
+    pub fn interrupt(&self) {
+        let mut engine = self.engine.lock();
+        let Some(sample) = engine.sample() else {
+            return;
+        };
+        let timers = &mut engine.timers;
+        if !timers.masked {
+            let is_busy =
+                |last: Sample| sample.at < last.at + CHECK_INTERVAL && sample.scans != last.scans;
+            timers.masked = timers.last_sample.replace(sample).is_some_and(is_busy);
+        }
+        engine.publish_mask(sample);
+        engine.progress();
+    }
+}
+
+impl Task for Qp {
+    fn turn(self: Arc<Self>) {
+        let mut engine = self.engine.lock();
+        engine.cancel_timer();
+        if engine.phase == Phase::Ready {
+            let is_polled = engine.check_polling();
+            engine.check_size();
+            if !is_polled {
+                engine.progress();
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Asks for a turn on the service thread no later than `at`.
+    pub(super) fn wake_at(&mut self, at: Instant) {
+        if self.timers.timer.is_none_or(|timer| at < timer.at) {
+            self.cancel_timer();
+            let event_loop = &self.queue.context.node.event_loop;
+            self.timers.timer = Some(event_loop.schedule(at, self.this.clone()));
+        }
+    }
+
+    pub(super) fn cancel_timer(&mut self) {
+        if let Some(timer) = self.timers.timer.take() {
+            self.queue.context.node.event_loop.cancel(timer);
+        }
+    }
+
+    fn sample(&self) -> Option<Sample> {
+        let peer = self.wire.as_ref()?.peer.rings.control();
+        Some(Sample {
+            at: Instant::now(),
+            scans: self.queue.scans(),
+            interrupts: peer.progress.interrupts.load(Acquire),
+        })
+    }
+
+    /// Unless the queue pair is masked, the caller must make progress afterwards.
+    fn publish_mask(&mut self, sample: Sample) {
+        let masked = self.timers.masked;
+        if let Some(rings) = self.rings() {
+            let flags = &rings.control().flags;
+            flags.interrupts_taken.store(sample.interrupts, Relaxed);
+            flags.masked.store(masked.into(), Relaxed);
+            fence(SeqCst);
+        }
+        if masked {
+            self.wake_at(sample.at + CHECK_INTERVAL);
+        }
+    }
+
+    /// Says whether the queue pair is still masked, and so will get another turn soon.
+    fn check_polling(&mut self) -> bool {
+        let Timers {
+            masked,
+            last_sample,
+            ..
+        } = self.timers;
+        let (true, Some(last), Some(sample)) = (masked, last_sample, self.sample()) else {
+            return false;
+        };
+        self.timers.masked = sample.scans != last.scans && sample.interrupts != last.interrupts;
+        self.timers.last_sample = Some(sample);
+        self.publish_mask(sample);
+        self.timers.masked
+    }
+
+    #[inline]
+    pub(super) fn plan_shrinking(&mut self, traffic: u64) {
+        if self.timers.shrinking.is_none() {
+            let at = Instant::now() + SHRINK_AFTER;
+            self.timers.shrinking = Some((at, traffic));
+            self.wake_at(at);
+        }
+    }
+
+    fn check_size(&mut self) {
+        let (Some((at, traffic)), Some(wire)) = (self.timers.shrinking, &mut self.wire) else {
+            return;
+        };
+        if Instant::now() < at {
+            return self.wake_at(at);
+        }
+        self.timers.shrinking = None;
+        let now = wire.traffic();
+        if now != traffic {
+            return self.plan_shrinking(now);
+        }
+        match wire.shrink() {
+            Ok(()) if wire.holds_pages() && !wire.link.is_closed() => self.plan_shrinking(now),
+            Ok(()) => {}
+            Err(violation) => self.fail(violation.into()),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Requests, as their queues hold them.
+
+use crate::{
+    ReceiveRequest, Segment, Status,
+    error::invalid,
+    provider::{
+        Refusal,
+        shm::{
+            error::within,
+            format::{Header, MAX_MESSAGE},
+            memory::{Extent, Segments, total_length},
+        },
+    },
+};
+use std::io;
+
+pub(super) struct Receive {
+    pub id: u64,
+    pub segments: Segments,
+    pub length: u32,
+}
+
+impl Receive {
+    #[inline]
+    pub fn new(request: &ReceiveRequest<'_>, most: u32) -> io::Result<Self> {
+        check_segments(request.segments, most)?;
+        Ok(Self {
+            id: request.id,
+            segments: copy_segments(request.segments),
+            length: total_length(request.segments).min(MAX_MESSAGE.into()) as u32,
+        })
+    }
+}
+
+/// A request in the send queue.
+pub(super) struct Work {
+    pub id: u64,
+    pub signaled: bool,
+    pub header: Header,
+    /// A bind, in place of what the header says: the window, the region and the rights.
+    pub bind: Option<(u32, u32, Extent)>,
+    pub segments: Segments,
+    pub inline: bool,
+    /// Holds the inline data of a request that outlasts its post.
+    pub copy: Option<Vec<u8>>,
+    pub state: WorkState,
+}
+
+/// What a request is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WorkState {
+    Unsent,
+    /// To be in the ring up to this position, while the peer is open.
+    Placed(u64),
+    /// To be carried out by the peer, up to this position.
+    Acknowledged(u64),
+    Response,
+    Done,
+    /// Its turn to fail.
+    Failed(Status),
+}
+
+#[inline]
+pub(super) fn copy_segments(segments: &[Segment]) -> Segments {
+    match segments {
+        // Spares the usual request a call to memcpy.
+        [only] => Segments::from_buf_and_len([*only; 2], 1),
+        _ => Segments::from_slice(segments),
+    }
+}
+
+#[inline]
+pub(super) fn check_segments(segments: &[Segment], most: u32) -> io::Result<()> {
+    if segments.len() > most as usize {
+        let count = segments.len().try_into().unwrap_or(u32::MAX);
+        return within("segment count", count, most);
+    }
+    // Some adapters read a length of 0 as 2 GiB.
+    if segments.iter().any(|segment| segment.length == 0) && total_length(segments) > 0 {
+        return Err(invalid("a segment is empty"));
+    }
+    Ok(())
+}
+
+impl Refusal {
+    /// Posts each request until one is refused.
+    #[inline]
+    pub(super) fn at_first<T>(
+        requests: &[T],
+        mut post: impl FnMut(&T) -> io::Result<()>,
+    ) -> Result<(), Self> {
+        let mut requests = requests.iter().enumerate();
+        requests.try_for_each(|(accepted, request)| {
+            post(request).map_err(|cause| Self { accepted, cause })
+        })
+    }
+}
