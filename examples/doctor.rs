@@ -5,10 +5,10 @@
 //! cargo run --example doctor -- --json
 //! ```
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Parser;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use rdma_core::{CmChannel, Device, PortState, Provider};
+use rdma_core::{CmChannel, Device, Overrides, PortState, Provider, pin_limit};
 use rdma_examples::inventory::{DeviceReport, PortReport};
 use serde::Serialize;
 use std::{
@@ -18,6 +18,7 @@ use std::{
 
 /// Connections work with less, but few of them, and with small windows.
 const AMPLE_MEMLOCK: u64 = 64 << 20;
+const WORKAROUNDS: &str = "RDMA_TOKIO_WORKAROUNDS";
 
 /// Lists the RDMA devices, and says how to fix the set-up faults that it finds.
 ///
@@ -35,6 +36,8 @@ struct Report {
     devices: Vec<DeviceReport>,
     /// `None` is unlimited.
     memlock_bytes: Option<u64>,
+    /// The same for this process, which `CAP_IPC_LOCK` frees of the limit.
+    pin_limit_bytes: Option<u64>,
     problems: Vec<Problem>,
 }
 
@@ -80,9 +83,14 @@ impl Report {
         }
     }
 
-    fn check_device(&mut self, name: &str) {
-        let device = match DeviceReport::query(name) {
+    fn check_device(&mut self, name: &str, overrides: Overrides) {
+        let device = match DeviceReport::query(name, overrides) {
             Ok(device) => device,
+            Err(error) if error.to_string().contains("node GUID") => {
+                let fix = "on the host, `ip link set INTERFACE vf N mac ADDRESS`, or `node_guid` on \
+                           InfiniBand; then bind the function's driver again";
+                return self.note("zero_guid", format!("the node GUID of {name} is 0"), fix);
+            }
             Err(error) => {
                 let fix = "let this user write /dev/infiniband/uverbs*, and see `dmesg`";
                 return self.note("unusable_device", error, fix);
@@ -116,11 +124,15 @@ impl Report {
     fn check_memlock(&mut self) -> Result<()> {
         let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         self.memlock_bytes = (limit != RLIM_INFINITY).then_some(limit);
+        self.pin_limit_bytes = pin_limit();
         if limit < AMPLE_MEMLOCK {
-            let symptom = format!(
+            let mut symptom = format!(
                 "RLIMIT_MEMLOCK is {} KiB, which limits connections and speed on adapters (not on shm)",
                 limit >> 10
             );
+            if self.pin_limit_bytes.is_none() {
+                symptom += " for programs that, unlike this one, lack CAP_IPC_LOCK";
+            }
             let fix = "`ulimit -l unlimited`, allowed by `* - memlock unlimited` in \
                        /etc/security/limits.conf; `LimitMEMLOCK=infinity` for systemd; \
                        `--ulimit memlock=-1` for Docker";
@@ -133,7 +145,7 @@ impl Report {
         for device in &self.devices {
             writeln!(out, "{device}")?;
         }
-        match self.memlock_bytes {
+        match self.pin_limit_bytes {
             Some(bytes) => writeln!(out, "locked memory: at most {} KiB", bytes >> 10)?,
             None => writeln!(out, "locked memory: unlimited")?,
         }
@@ -148,10 +160,15 @@ impl Report {
 }
 
 fn run(flags: &Flags) -> Result<()> {
+    let forced = std::env::var_os(WORKAROUNDS).unwrap_or_default();
+    let overrides = forced
+        .to_string_lossy()
+        .parse()
+        .map_err(|error: rdma_core::Error| anyhow!("{WORKAROUNDS}={forced:?}: {error}"))?;
     let mut report = Report::default();
     report.check_verbs();
     for name in Device::names() {
-        report.check_device(&name);
+        report.check_device(&name, overrides);
     }
     report.check_memlock()?;
     let mut out = io::stdout().lock();

@@ -1,6 +1,6 @@
 //! What `doctor` reports about a device, as text and as JSON.
 
-use rdma_core::{Device, GidEntry, GidType, LinkLayer, PortState, Transport};
+use rdma_core::{Device, GidEntry, GidType, LinkLayer, Overrides, PortState, Transport};
 use serde::Serialize;
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
@@ -15,6 +15,8 @@ pub struct DeviceReport {
     pub ports: Vec<PortReport>,
     limits: BTreeMap<&'static str, u32>,
     features: Vec<&'static str>,
+    /// Each with the fault that it avoids.
+    workarounds: BTreeMap<String, &'static str>,
 }
 
 /// One port of a device.
@@ -44,8 +46,8 @@ struct GidReport {
 
 impl DeviceReport {
     /// Opens the device and asks it.
-    pub fn query(name: &str) -> rdma_core::Result<Self> {
-        let device = Device::open(name)?;
+    pub fn query(name: &str, overrides: Overrides) -> rdma_core::Result<Self> {
+        let device = Device::open_with(name, overrides)?;
         let has = device.attributes();
         let ports = (1..=has.ports).map(|port| PortReport::query(&device, port));
         let features = [
@@ -73,6 +75,9 @@ impl DeviceReport {
                 ("max_srq_depth", has.max_srq_depth),
             ]),
             features: features.map(|(feature, _)| feature).collect(),
+            workarounds: (device.workarounds().into_iter())
+                .map(|workaround| (workaround.name, workaround.fault))
+                .collect(),
         })
     }
 }
@@ -134,6 +139,9 @@ impl fmt::Display for DeviceReport {
         }
         if !self.features.is_empty() {
             writeln!(f, "  {:<19} {}", "features", self.features.join(", "))?;
+        }
+        for (name, fault) in &self.workarounds {
+            writeln!(f, "  {:<19} {name}: {fault}", "workaround")?;
         }
         Ok(())
     }

@@ -59,7 +59,7 @@ pub enum CmEventKind {
     Disconnected,
     /// The device is gone, and the id must be dropped.
     DeviceRemoved,
-    /// Resolution or the handshake failed, or the peer became unreachable.
+    /// Resolution or the handshake failed. A listener or an established id never gets this.
     Failed(Error),
 }
 

@@ -1,4 +1,6 @@
-use crate::{Error, GidEntry, PortAttributes, Provider, Result, provider::DeviceOps};
+use crate::{
+    Error, GidEntry, Overrides, PortAttributes, Provider, Result, Workaround, provider::DeviceOps,
+};
 use std::{
     fmt, io,
     net::SocketAddr,
@@ -47,7 +49,8 @@ pub struct DeviceAttributes {
     pub total_responder_resources: u32,
     /// Whether sends and WRITEs can carry immediate data.
     pub immediate_data: bool,
-    /// Whether a send may have no bytes at all.
+    /// Whether a protocol may rely on sends that are only immediate data. If not, they are slower
+    /// to post or may be misreported, and its header belongs in the body.
     pub empty_sends: bool,
     /// Whether the peer's device answers a READ of no bytes, whatever else it is sending.
     pub empty_reads: bool,
@@ -123,15 +126,27 @@ impl Device {
             .collect()
     }
 
-    /// Opens the device with this name.
+    /// How the device with this name spells it, if there is one.
+    pub fn canonical_name(name: &str) -> Option<String> {
+        Provider::search(name).map(|(_, name)| name)
+    }
+
+    /// Opens the device with this name, whatever its case.
     ///
     /// # Errors
     /// `NotFound` for an unknown name; the message lists the valid ones.
     pub fn open(name: &str) -> Result<Self> {
-        let provider = Provider::of_device(name)?;
-        let ops = provider.0.open(name);
+        Self::open_with(name, Overrides::default())
+    }
+
+    /// Opens it with some workarounds forced on or off. `shm` has none.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn open_with(name: &str, overrides: Overrides) -> Result<Self> {
+        let (provider, name) = Provider::find(name)?;
+        let ops = provider.0.open_with(&name, overrides);
         let ops = ops.map_err(|cause| Error::new(format_args!("open device {name}"), cause))?;
-        let name = name.to_owned();
         Ok(Self(Arc::new(Inner {
             ops,
             name,
@@ -152,6 +167,11 @@ impl Device {
     /// What it can do.
     pub fn attributes(&self) -> &DeviceAttributes {
         self.ops().attributes()
+    }
+
+    /// The workarounds in force, which [`attributes`](Self::attributes) allows for already.
+    pub fn workarounds(&self) -> Vec<Workaround> {
+        self.ops().workarounds()
     }
 
     /// The present state of a port.

@@ -62,7 +62,7 @@ pub use error::{Error, Result};
 pub use memory::{Access, MemoryRegion, MemoryWindow, Pages, page_size, pin_limit, pinned_bytes};
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
-pub use provider::Provider;
+pub use provider::{Overrides, Provider, Workaround};
 pub use queue_pair::{Capacity, LinkSettings, Peer, QueuePair, QueuePairType};
 pub use request::{Operation, PostError, ReceiveRequest, RemoteAddress, Segment, SendRequest};
 pub use shared_receive_queue::SharedReceiveQueue;

@@ -59,8 +59,9 @@ impl MemoryRegion {
 
     /// Registers the contents of `bytes`, and hands them back if that fails.
     ///
-    /// On an adapter, a kernel that does not copy pinned pages on `fork` leaves the pages of `bytes`
-    /// out of a child, with whatever else lies on them. [`allocate`](Self::allocate) shares none.
+    /// On an adapter, rdma-core before 35, or a kernel that does not copy pinned pages on `fork`,
+    /// leaves the pages of `bytes` out of a child, with whatever else lies on them.
+    /// [`allocate`](Self::allocate) shares none.
     ///
     /// # Errors
     /// As for `allocate`.

@@ -46,7 +46,7 @@ impl Adapter {
         events: broadcast::Sender<NamedEvent>,
     ) -> Result<Self> {
         let runtime = blocking.runtime();
-        let device = Device::open(name)?;
+        let device = config.open_device(name)?;
         let domain = ProtectionDomain::new(&device)?;
         let queues = Arc::new(QueuePool::new(
             device.clone(),

@@ -3,7 +3,7 @@
 mod env;
 mod validate;
 
-use rdma_core::{LinkSettings, Mtu};
+use rdma_core::{Device, LinkSettings, Mtu, Overrides};
 use std::time::Duration;
 
 /// How a completion queue's driver waits.
@@ -69,6 +69,7 @@ pub struct Config {
     pub(crate) wait_mode: WaitMode,
     pub(crate) spin_time: Duration,
     pub(crate) pool_budget: usize,
+    workarounds: Option<String>,
 }
 
 impl Default for Config {
@@ -106,6 +107,7 @@ impl Default for Config {
             wait_mode: WaitMode::Adaptive,
             spin_time: Duration::from_micros(75),
             pool_budget: 256 << 20,
+            workarounds: None,
         }
     }
 }
@@ -121,9 +123,19 @@ macro_rules! setters {
 }
 
 impl Config {
-    /// Uses this device, such as `mlx5_0` or `shm`, or fails. By default the route chooses.
+    /// Uses this device, such as `mlx5_0` or `shm`, or fails. Case does not matter. By default the
+    /// route chooses.
     pub fn device(mut self, name: impl Into<String>) -> Self {
-        self.device = Some(name.into());
+        let name = name.into();
+        self.device = Some(Device::canonical_name(&name).unwrap_or(name));
+        self
+    }
+
+    /// Forces workarounds for the faults of drivers on or off, as in
+    /// `"avoid_inline_data, avoid_windows=off"`. By default the driver and its version choose. The
+    /// error for an unknown name lists the valid ones.
+    pub fn workarounds(mut self, list: impl Into<String>) -> Self {
+        self.workarounds = Some(list.into());
         self
     }
 
@@ -206,6 +218,15 @@ impl Config {
     pub fn keepalive(mut self, keepalive: impl Into<Option<Duration>>) -> Self {
         self.keepalive = keepalive.into();
         self
+    }
+
+    fn overrides(&self) -> rdma_core::Result<Overrides> {
+        self.workarounds.as_deref().unwrap_or_default().parse()
+    }
+
+    /// Opens a device with the workarounds that these settings force.
+    pub(crate) fn open_device(&self, name: &str) -> rdma_core::Result<Device> {
+        Device::open_with(name, self.overrides()?)
     }
 
     /// The link settings of a queue pair with this MTU and read depth.

@@ -77,7 +77,9 @@ async fn a_library_that_does_not_load_gets_its_fix() {
     let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("empty-libibverbs");
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("libibverbs.so.1"), "").unwrap();
-    let report = report(example("doctor").env("LD_LIBRARY_PATH", folder)).await;
+    let report = report(example("doctor").env("LD_LIBRARY_PATH", &folder)).await;
+    let text = run(example("doctor").env("LD_LIBRARY_PATH", folder)).await;
+    assert!(text.stderr.contains("installed but unusable"), "{text:?}");
     assert_advice(&report, "missing_libraries", "libibverbs", "apt install");
     assert!(find(&report["devices"], "name", "shm").is_some());
 }

@@ -5,6 +5,7 @@ pub(crate) mod shm;
 mod verbs;
 
 pub(crate) use ops::*;
+pub use verbs::{Overrides, Workaround};
 
 use crate::{Error, Result};
 use std::{
@@ -36,15 +37,29 @@ impl Provider {
             .map_err(|cause| Error::new("use RDMA adapters", cause))
     }
 
-    /// The provider of the device with this name. The error for an unknown name lists the valid
-    /// ones.
+    /// The provider of the device with this name, whatever its case. The error for an unknown name
+    /// lists the valid ones.
     pub fn of_device(name: &str) -> Result<Self> {
+        Self::find(name).map(|(provider, _)| provider)
+    }
+
+    /// Gives the device's own spelling too. Of names that differ only in case, the exact one wins.
+    pub(crate) fn search(name: &str) -> Option<(Self, String)> {
         #[cfg(feature = "__testing")]
         if let Some(provider) = shm::testing::provider_of(name) {
-            return Ok(Self(provider));
+            return Some((Self(provider), name.to_owned()));
         }
-        let has_it = |provider: &Self| provider.device_names().iter().any(|own| own == name);
-        Self::all().into_iter().find(has_it).ok_or_else(|| {
+        let devices = Self::all().into_iter().flat_map(|provider| {
+            let names = provider.device_names().into_iter();
+            names.map(move |own| (provider.clone(), own))
+        });
+        devices
+            .filter(|(_, own)| own.eq_ignore_ascii_case(name))
+            .min_by_key(|(_, own)| own != name)
+    }
+
+    pub(crate) fn find(name: &str) -> Result<(Self, String)> {
+        Self::search(name).ok_or_else(|| {
             let mut reason = format!(
                 "no such device; this host has {}",
                 crate::Device::names().join(", ")

@@ -32,11 +32,18 @@ pub(crate) trait ProviderOps: Object {
     fn device_names(&self) -> Vec<String>;
     fn may_reach(&self, destination: IpAddr) -> bool;
     fn open(&self, name: &str) -> io::Result<Box<dyn DeviceOps>>;
+    /// For a provider that has workarounds.
+    fn open_with(&self, name: &str, _: crate::Overrides) -> io::Result<Box<dyn DeviceOps>> {
+        self.open(name)
+    }
     fn create_cm_channel(&self) -> io::Result<Box<dyn CmChannelOps>>;
 }
 
 pub(crate) trait DeviceOps: Object + AsFd {
     fn attributes(&self) -> &DeviceAttributes;
+    fn workarounds(&self) -> Vec<crate::Workaround> {
+        Vec::new()
+    }
     fn port(&self, port: u8) -> io::Result<PortAttributes>;
     fn gids(&self, port: u8) -> io::Result<Vec<GidEntry>>;
     fn addresses(&self, port: u8) -> io::Result<Vec<SocketAddr>>;

@@ -49,6 +49,7 @@ const VARIABLES: &[(&str, Setter)] = variables! {
     wait_mode: wait_mode,
     spin_time: duration,
     pool_budget: number,
+    workarounds: Parsed::Ok,
 };
 
 impl Config {
@@ -183,6 +184,7 @@ mod tests {
             base().wait_mode(WaitMode::Events)
         );
         assert_eq!(read("DEVICE", " rxe0 ").unwrap(), base().device("rxe0"));
+        assert_eq!(read("DEVICE", "SHM").unwrap().device.unwrap(), "shm");
         assert_eq!(read("DEVICE", "").unwrap(), base());
         assert_eq!(read("NO_SUCH_SETTING", "1").unwrap(), base());
     }
@@ -196,6 +198,7 @@ mod tests {
             ("RECV_DEPTH", "8G", "below 2^32"),
             ("SERVICE_LEVEL", "16", "0 to 15"),
             ("CONNECT_TIMEOUT", "5", "with a unit"),
+            ("WORKAROUNDS", "windows=off", "avoid_windows"),
             ("WAIT_MODE", "fast", "events, poll and adaptive"),
             ("GLOBAL_SEND_QUEUE", "maybe", "on, true"),
         ] {

@@ -27,6 +27,7 @@ fn check<T: PartialOrd + Debug>(
 
 impl Config {
     pub(crate) fn validate(&self) -> Result<()> {
+        self.overrides()?;
         check("port", self.port, 1..=255)?;
         check("gid_index", self.gid_index, 0..=255)?;
         check("service_level", self.service_level, 0..=15)?;

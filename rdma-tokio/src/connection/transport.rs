@@ -264,7 +264,9 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
         buffer_size: (config.buffer_size as u32).min(largest_frame.max(sizing::MIN_BUFFER)),
         max_message_size: config.max_message_size as u32,
         read_depth: sizing::servable_reads(reads.depth.min(read_depth as u8)),
-        immediate: attributes.immediate_data && attributes.transport != Family::Iwarp,
+        immediate: attributes.immediate_data
+            && attributes.empty_sends
+            && attributes.transport != Family::Iwarp,
     };
     Ok((terms, reads))
 }

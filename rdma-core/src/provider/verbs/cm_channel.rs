@@ -2,23 +2,28 @@
 
 use super::{
     cm_id::{CmId, Role},
-    context::{is_soft_iwarp, query_device, transport_of},
+    context::transport_of,
     handle::set_nonblocking,
     library::Library,
+    nodes,
     outcome::{created, got_event, returned},
+    quirks::Quirks,
     resolution::Resolution,
     sys::*,
+    zero_guid,
 };
 use crate::{
     CmEvent, CmEventKind, Error, Offer, Rejection, Transport,
+    error::advised,
     provider::{CmChannelOps, CmIdOps, ProviderEvent, next_object_id},
 };
 use libc::c_int;
 use parking_lot::Mutex;
 use std::{
     collections::HashMap,
+    fs::File,
     io,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     ptr::{NonNull, null_mut},
     sync::Arc,
 };
@@ -27,16 +32,29 @@ use std::{
 const INVALID_SERVICE_ID: c_int = 8;
 const CONSUMER_REJECT: c_int = 28;
 
-/// Reading an event rewrites the addresses, the path and the device of its id, with no lock in
-/// librdmacm. This one is held for that, and for no call that waits on the network. It also guards
-/// the resolutions under way, by the address of their id.
-pub(super) type IdLock = Arc<Mutex<HashMap<usize, Resolution>>>;
+/// What the ids of a channel share with it.
+#[derive(Debug)]
+pub(super) struct Ids {
+    /// What each id waits for, by its address. Reading an event rewrites the addresses, the path and
+    /// the device of its id, with no lock in librdmacm. This one is held for that too, and for no
+    /// call that waits on the network.
+    pub(super) waiting: Mutex<HashMap<usize, Awaited>>,
+    /// The devices whose node GUID was 0 when the channel was created.
+    pub(super) unusable_devices: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(super) enum Awaited {
+    Address(Resolution),
+    /// The peer's next message, for a queue pair whose device has these workarounds.
+    Handshake(Quirks),
+}
 
 #[derive(Debug)]
 pub(super) struct CmChannel {
     pointer: NonNull<rdma_event_channel>,
     library: &'static Library,
-    id_fields: IdLock,
+    ids: Arc<Ids>,
 }
 
 // SAFETY: the channel is only a descriptor.
@@ -46,52 +64,57 @@ unsafe impl Sync for CmChannel {}
 
 impl CmChannel {
     pub(super) fn new(library: &'static Library) -> io::Result<Self> {
+        let ids = Arc::new(Ids {
+            waiting: Mutex::default(),
+            unusable_devices: zero_guid::devices(library)?,
+        });
         // SAFETY: the call has no precondition.
-        let pointer = created(unsafe { library.cm.rdma_create_event_channel() });
-        let pointer = pointer.map_err(|cause| match cause.raw_os_error() {
-            Some(libc::ENODEV | libc::ENOENT) => {
-                let advice = "it needs a device and the kernel module rdma_ucm";
-                io::Error::new(io::ErrorKind::NotFound, format!("{cause}; {advice}"))
-            }
-            _ => cause,
-        })?;
+        let pointer = created(|| unsafe { library.cm.rdma_create_event_channel() });
         let channel = Self {
-            pointer,
+            pointer: pointer.map_err(|cause| nodes::obstacle("rdma_cm").unwrap_or(cause))?,
             library,
-            id_fields: Arc::default(),
+            ids,
         };
         set_nonblocking(channel.as_fd())?;
         Ok(channel)
     }
 
-    /// Follows an attempt that timed out with the next, while there is time.
+    /// Gives what the event means to its id, if anything, and notes what the id no longer awaits.
     ///
     /// # Safety
-    /// As for [`translate`](Self::translate).
-    unsafe fn resolves_again(
+    /// As for [`translate`](Self::translate), and `waiting` must come from the channel's lock.
+    unsafe fn take(
         &self,
         event: &rdma_cm_event,
-        resolving: &mut HashMap<usize, Resolution>,
-    ) -> bool {
-        let timed_out = event.event == RDMA_CM_EVENT_ADDR_ERROR && event.status == -libc::ETIMEDOUT;
-        let again = resolving.get(&event.id.addr()).is_some_and(|resolution| {
-            timed_out
-                && resolution.has_time_left()
-                // SAFETY: the event keeps its id alive, and `resolving` comes from the lock.
-                && unsafe { resolution.attempt(self.library, event.id) }.is_ok()
-        });
-        if !again {
-            resolving.remove(&event.id.addr());
-        }
-        again
+        waiting: &mut HashMap<usize, Awaited>,
+    ) -> Option<ProviderEvent> {
+        let quirks = match (event.event, waiting.get(&event.id.addr())) {
+            (RDMA_CM_EVENT_ADDR_ERROR, Some(Awaited::Address(resolution)))
+                if event.status == -libc::ETIMEDOUT
+                    && resolution.has_time_left()
+                    // SAFETY: the event keeps its id alive, and the lock is held.
+                    && unsafe { resolution.attempt(self.library, event.id) }.is_ok() =>
+            {
+                return None;
+            }
+            (_, Some(Awaited::Handshake(quirks))) => *quirks,
+            // Outside a handshake it says that a neighbour's hardware address has changed, as at a
+            // bond's failover. If that breaks the path, the queue pair finds out.
+            (RDMA_CM_EVENT_UNREACHABLE, _) => return None,
+            _ => Quirks::empty(),
+        };
+        // SAFETY: the caller's promise.
+        let translated = unsafe { self.translate(event, quirks) }?;
+        waiting.remove(&event.id.addr());
+        Some(translated)
     }
 
     /// # Safety
     /// The event must be fresh and not acknowledged yet, which keeps its ids and its data alive.
-    unsafe fn translate(&self, event: &rdma_cm_event) -> Option<ProviderEvent> {
+    unsafe fn translate(&self, event: &rdma_cm_event, quirks: Quirks) -> Option<ProviderEvent> {
         use CmEventKind::*;
         // SAFETY: the caller's promise. Ids of the TCP port space get connection parameters.
-        let (tag, context, offer) = unsafe {
+        let (tag, context, mut offer) = unsafe {
             (
                 (*event.id).context,
                 (*event.id).verbs,
@@ -105,8 +128,7 @@ impl CmChannel {
             RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let (listener, id) = (id, next_object_id());
                 // SAFETY: a request comes with a new id, which is ours.
-                let request = unsafe { self.adopt(event.id, Role::Acceptor.tag(id)) };
-                let ops = request.ok()?;
+                let ops = unsafe { self.adopt(event.id, Role::Acceptor.tag(id)) };
                 return Some(ProviderEvent::Request {
                     listener,
                     id,
@@ -119,15 +141,29 @@ impl CmChannel {
             RDMA_CM_EVENT_CONNECT_RESPONSE => Accepted(offer),
             RDMA_CM_EVENT_ESTABLISHED if role == Role::Acceptor => Established,
             // iWARP has no third message, so its connector is established at once.
-            // SAFETY: a connected id has a device.
-            RDMA_CM_EVENT_ESTABLISHED => Accepted(unsafe { self.iwarp_reply(context, offer) }),
+            RDMA_CM_EVENT_ESTABLISHED => {
+                if quirks.contains(Quirks::SWAP_READ_DEPTHS) {
+                    std::mem::swap(&mut offer.initiator_depth, &mut offer.responder_resources);
+                }
+                Accepted(offer)
+            }
             RDMA_CM_EVENT_REJECTED => {
-                // SAFETY: an id that sent or got a request has a device.
-                let transport = unsafe { transport_of(context) };
+                let transport = match context.is_null() {
+                    // A request that came through a device whose node GUID is 0.
+                    true => Transport::InfiniBand,
+                    // SAFETY: librdmacm keeps the context of an id open.
+                    false => unsafe { transport_of(context) },
+                };
                 Rejected(rejection(transport, event.status, offer.private_data))
             }
             RDMA_CM_EVENT_DISCONNECTED => Disconnected,
-            RDMA_CM_EVENT_DEVICE_REMOVAL => DeviceRemoved,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                // SAFETY: librdmacm keeps the context of an id open.
+                if let Some(Err(error)) = unsafe { context.as_ref() }.map(let_go) {
+                    tracing::warn!(%error, "the device's removal waits for this process to end");
+                }
+                DeviceRemoved
+            }
             RDMA_CM_EVENT_ADDR_ERROR => {
                 failed("resolve the peer's address", no_device(cause(event.status)))
             }
@@ -142,32 +178,12 @@ impl CmChannel {
 
     /// # Safety
     /// `id` must be a new id of this channel, which nothing else owns.
-    unsafe fn adopt(
-        &self,
-        id: *mut rdma_cm_id,
-        tag: *mut libc::c_void,
-    ) -> io::Result<Box<dyn CmIdOps>> {
+    unsafe fn adopt(&self, id: *mut rdma_cm_id, tag: *mut libc::c_void) -> Box<dyn CmIdOps> {
         // SAFETY: the caller's promise.
         unsafe {
             (*id).context = tag;
-            Ok(Box::new(CmId::new(
-                self.library,
-                id,
-                self.id_fields.clone(),
-            )?))
+            Box::new(CmId::new(self.library, id, self.ids.clone()))
         }
-    }
-
-    /// Soft-iWARP reports the two depths of a reply in each other's place.
-    ///
-    /// # Safety
-    /// `context` must be open.
-    unsafe fn iwarp_reply(&self, context: *mut ibv_context, mut offer: Offer) -> Offer {
-        // SAFETY: the caller's promise.
-        if unsafe { query_device(self.library, context) }.is_ok_and(|found| is_soft_iwarp(&found)) {
-            std::mem::swap(&mut offer.initiator_depth, &mut offer.responder_resources);
-        }
-        offer
     }
 }
 
@@ -177,26 +193,23 @@ impl CmChannelOps for CmChannel {
         let mut created = null_mut();
         // SAFETY: the channel is alive, and the new id is ours.
         unsafe {
-            returned((self.library.cm).rdma_create_id(channel, &mut created, tag, RDMA_PS_TCP))?;
-            self.adopt(created, tag)
+            returned(|| (self.library.cm).rdma_create_id(channel, &mut created, tag, RDMA_PS_TCP))?;
+            Ok(self.adopt(created, tag))
         }
     }
 
     fn next_event(&self) -> io::Result<Option<ProviderEvent>> {
         let cm = &self.library.cm;
-        let mut resolving = self.id_fields.lock();
+        let mut waiting = self.ids.waiting.lock();
         loop {
             let mut event = null_mut();
             // SAFETY: the channel is alive.
-            if !got_event(unsafe { cm.rdma_get_cm_event(self.pointer.as_ptr(), &mut event) })? {
+            if !got_event(|| unsafe { cm.rdma_get_cm_event(self.pointer.as_ptr(), &mut event) })? {
                 return Ok(None);
             }
             // SAFETY: the event is fresh, and is acknowledged once, after its last use.
             let translated = unsafe {
-                let translated = match self.resolves_again(&*event, &mut resolving) {
-                    true => None,
-                    false => self.translate(&*event),
-                };
+                let translated = self.take(&*event, &mut waiting);
                 cm.rdma_ack_cm_event(event);
                 translated
             };
@@ -219,6 +232,20 @@ impl Drop for CmChannel {
         // SAFETY: every id keeps the channel alive, so none is left.
         unsafe { (self.library.cm).rdma_destroy_event_channel(self.pointer.as_ptr()) }
     }
+}
+
+/// Takes the files out of librdmacm's own context of a removed device, since the removal of a
+/// software device waits for them. The library closes that context only in `rdma_get_devices`, which
+/// opens every other device and fails when there is none. The numbers stay its to close.
+fn let_go(context: &ibv_context) -> io::Result<()> {
+    // Read-only, so that commands fail.
+    let nothing = File::open("/dev/null")?;
+    for descriptor in [context.cmd_fd, context.async_fd] {
+        // SAFETY: the descriptor stays open, and the device behind it was of no more use.
+        let replace = || unsafe { libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
+        returned(|| replace().min(0))?;
+    }
+    Ok(())
 }
 
 /// # Safety
@@ -252,6 +279,10 @@ fn rejection(transport: Transport, status: c_int, data: Vec<u8>) -> Rejection {
 /// The status of an event is a negative `errno`, or a code of the transport.
 fn cause(status: c_int) -> io::Error {
     match status {
+        // No `errno`: librdmacm puts the result of a call of its own there.
+        -1 => nodes::forbidden_adapter().unwrap_or_else(|| {
+            io::Error::other("librdmacm cannot open the device, or its node GUID is 0")
+        }),
         ..0 => io::Error::from_raw_os_error(status.saturating_abs()),
         _ => io::Error::other(format!("the transport reports status {status}")),
     }
@@ -261,8 +292,12 @@ fn cause(status: c_int) -> io::Error {
 pub(super) fn no_device(cause: io::Error) -> io::Error {
     match cause.raw_os_error() {
         Some(libc::ENODEV | libc::ENXIO | libc::ENETUNREACH | libc::EADDRNOTAVAIL) => {
-            let reason = format!("no RDMA device serves the address: {cause}");
-            io::Error::new(io::ErrorKind::AddrNotAvailable, reason)
+            let mut reason = "no RDMA device serves the address".to_owned();
+            // librdmacm says the same of a device that it may not open.
+            if let Some(forbidden) = nodes::forbidden_adapter() {
+                reason += &format!(", or none that may be used ({forbidden})");
+            }
+            advised(io::ErrorKind::AddrNotAvailable, cause, reason)
         }
         _ => cause,
     }

@@ -5,15 +5,16 @@
 
 use super::{
     addresses::{may_reach, socket_address},
-    cm_channel::{IdLock, no_device},
+    cm_channel::{Awaited, Ids, no_device},
     context::{mtu_from_code, query_port},
     handle::{Handle, id_as_pointer},
     library::{Library, name_of},
-    outcome::{at_most, returned},
+    outcome::{at_most, returned, undisturbed},
     queue_pair::QueuePair,
     resolution::{Resolution, milliseconds},
     sys::*,
     transition::{Step, check_link, check_mtu},
+    zero_guid,
 };
 use crate::{
     LinkSettings, Mtu, QueuePairType,
@@ -22,7 +23,7 @@ use crate::{
 };
 use libc::{c_int, c_void};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
-use std::{io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 /// Where an id came from. With its number, this is the tag that comes back in its events.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,28 +52,34 @@ impl Role {
 pub(super) struct CmId {
     handle: Handle<rdma_cm_id>,
     library: &'static Library,
-    fields: IdLock,
+    ids: Arc<Ids>,
 }
 
 impl CmId {
     /// # Safety
-    /// Nothing else may own `id`, and `fields` must be held while its events are read.
+    /// Nothing else may own `id`, and `ids` must be those of its channel.
     pub(super) unsafe fn new(
         library: &'static Library,
         id: *mut rdma_cm_id,
-        fields: IdLock,
-    ) -> io::Result<Self> {
-        // SAFETY: the caller's promise.
-        let handle = unsafe { Handle::new(id, library.cm.rdma_destroy_id) }?;
-        Ok(Self {
-            handle,
+        ids: Arc<Ids>,
+    ) -> Self {
+        Self {
+            // SAFETY: the caller's promise.
+            handle: unsafe { Handle::new(id, library.cm.rdma_destroy_id) },
             library,
-            fields,
-        })
+            ids,
+        }
+    }
+
+    /// Sends a request or a reply. Soft-iWARP makes a TCP connection in that call.
+    fn shake_hands(&self, queue_pair: &QueuePair, send: impl FnMut() -> c_int) -> io::Result<()> {
+        let awaited = Awaited::Handshake(queue_pair.context.quirks);
+        (self.ids.waiting.lock()).insert(self.handle.get().addr(), awaited);
+        undisturbed(|| returned(send))
     }
 
     fn read<T>(&self, reader: impl FnOnce(&rdma_cm_id) -> T) -> T {
-        let _fields = self.fields.lock();
+        let _fields = self.ids.waiting.lock();
         // SAFETY: the id is alive, and the calls that write its fields take the same lock.
         reader(unsafe { &*self.handle.get() })
     }
@@ -113,7 +120,7 @@ impl CmId {
         let (mut step, mut mask) = (Step::to(state, 0), 0);
         let (cm, id) = (&self.library.cm, self.handle.get());
         // SAFETY: the id is alive.
-        returned(unsafe { cm.rdma_init_qp_attr(id, &mut step.attributes, &mut mask) })?;
+        returned(|| unsafe { cm.rdma_init_qp_attr(id, &mut step.attributes, &mut mask) })?;
         step.mask = mask as ibv_qp_attr_mask;
         Ok(step)
     }
@@ -142,7 +149,7 @@ impl CmId {
     fn set_option<T>(&self, option: libc::c_uint, mut value: T) -> io::Result<()> {
         let (cm, id, value) = (&self.library.cm, self.handle.get(), (&raw mut value).cast());
         // SAFETY: the id is alive, and the value has the size given.
-        returned(unsafe {
+        returned(|| unsafe {
             cm.rdma_set_option(
                 id,
                 RDMA_OPTION_ID as c_int,
@@ -156,7 +163,8 @@ impl CmId {
 
 impl CmIdOps for CmId {
     fn listen(&self, address: SocketAddr, backlog: u32) -> io::Result<()> {
-        if !address.ip().is_unspecified() {
+        let specific = !address.ip().is_unspecified();
+        if specific {
             check_served(address)?;
         }
         self.set_option(RDMA_OPTION_ID_AFONLY, 1 as c_int)?;
@@ -164,11 +172,15 @@ impl CmIdOps for CmId {
         let address = SockaddrStorage::from(address);
         // Past its backlog iWARP refuses with no reason, which a peer cannot tell from a final no.
         let backlog = backlog.try_into().unwrap_or(c_int::MAX).max(1024);
-        let _fields = self.fields.lock();
+        let _fields = self.ids.waiting.lock();
         // SAFETY: the id is alive, and the address is only read.
         unsafe {
-            returned(cm.rdma_bind_addr(id, address.as_ptr().cast_mut())).map_err(no_device)?;
-            returned(cm.rdma_listen(id, backlog))
+            returned(|| cm.rdma_bind_addr(id, address.as_ptr().cast_mut())).map_err(no_device)?;
+            let (lost, unusable) = ((*id).verbs.is_null(), &self.ids.unusable_devices);
+            if lost && specific && !unusable.is_empty() {
+                return Err(zero_guid::refusal(&unusable.join(" and of ")));
+            }
+            returned(|| cm.rdma_listen(id, backlog))
         }
     }
 
@@ -185,11 +197,18 @@ impl CmIdOps for CmId {
         if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
             return Err(invalid("the source address is of another family"));
         }
+        zero_guid::check_route(
+            self.library,
+            &self.ids.unusable_devices,
+            source,
+            destination,
+        )
+        .map_err(no_device)?;
         let resolution = Resolution::new(source, destination, timeout);
-        let mut resolving = self.fields.lock();
+        let mut waiting = self.ids.waiting.lock();
         // SAFETY: the id is alive, and the lock is held.
         unsafe { resolution.attempt(self.library, self.handle.get()) }?;
-        resolving.insert(self.handle.get().addr(), resolution);
+        waiting.insert(self.handle.get().addr(), Awaited::Address(resolution));
         Ok(())
     }
 
@@ -202,7 +221,7 @@ impl CmIdOps for CmId {
         }
         let (cm, id) = (&self.library.cm, self.handle.get());
         // SAFETY: the id is alive and has a device.
-        returned(unsafe { cm.rdma_resolve_route(id, milliseconds(timeout)) })
+        returned(|| unsafe { cm.rdma_resolve_route(id, milliseconds(timeout)) })
     }
 
     fn device(&self) -> Option<(String, u8)> {
@@ -250,9 +269,12 @@ impl CmIdOps for CmId {
         link: &LinkSettings,
         data: &[u8],
     ) -> io::Result<()> {
-        let mut parameters = parameters(self.prepared(queue_pair, link)?, link, data);
+        let queue_pair = self.prepared(queue_pair, link)?;
+        let mut parameters = parameters(queue_pair, link, data);
         // SAFETY: the id is alive and has a device, and `data` outlives the call.
-        returned(unsafe { (self.library.cm).rdma_connect(self.handle.get(), &mut parameters) })
+        self.shake_hands(queue_pair, || unsafe {
+            (self.library.cm).rdma_connect(self.handle.get(), &mut parameters)
+        })
     }
 
     fn establish(&self, queue_pair: &dyn QueuePairOps, link: &LinkSettings) -> io::Result<()> {
@@ -266,7 +288,7 @@ impl CmIdOps for CmId {
         self.step(IBV_QPS_INIT)?.apply(queue_pair)?;
         queue_pair.progress.ready(self.start(queue_pair, link)?);
         // SAFETY: the id is alive.
-        returned(unsafe { self.library.cm.rdma_establish(self.handle.get()) })
+        returned(|| unsafe { self.library.cm.rdma_establish(self.handle.get()) })
     }
 
     fn accept(
@@ -281,19 +303,21 @@ impl CmIdOps for CmId {
         // Another thread may get the peer's first message, and answer it, before the call returns.
         queue_pair.progress.ready(parameters.initiator_depth);
         // SAFETY: the id is alive and has a device, and `data` outlives the call.
-        returned(unsafe { (self.library.cm).rdma_accept(self.handle.get(), &mut parameters) })
+        self.shake_hands(queue_pair, || unsafe {
+            (self.library.cm).rdma_accept(self.handle.get(), &mut parameters)
+        })
     }
 
     fn reject(&self, data: &[u8]) -> io::Result<()> {
         let (cm, id) = (&self.library.cm, self.handle.get());
         // SAFETY: the id is alive, and `data` has at least the bytes given.
-        returned(unsafe { cm.rdma_reject(id, data.as_ptr().cast(), data.len() as u8) })
+        returned(|| unsafe { cm.rdma_reject(id, data.as_ptr().cast(), data.len() as u8) })
     }
 
     fn notify_established(&self) -> io::Result<()> {
         let (cm, id) = (&self.library.cm, self.handle.get());
         // SAFETY: the id is alive.
-        match returned(unsafe { cm.rdma_notify(id, IBV_EVENT_COMM_EST) }) {
+        match returned(|| unsafe { cm.rdma_notify(id, IBV_EVENT_COMM_EST) }) {
             Err(cause) if cause.raw_os_error() == Some(libc::EISCONN) => Ok(()),
             outcome => outcome,
         }
@@ -302,13 +326,13 @@ impl CmIdOps for CmId {
     fn disconnect(&self) -> io::Result<()> {
         self.require_device()?;
         // SAFETY: the id is alive and has a device.
-        returned(unsafe { self.library.cm.rdma_disconnect(self.handle.get()) })
+        returned(|| unsafe { self.library.cm.rdma_disconnect(self.handle.get()) })
     }
 }
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        self.fields.lock().remove(&self.handle.get().addr());
+        self.ids.waiting.lock().remove(&self.handle.get().addr());
     }
 }
 

@@ -4,6 +4,7 @@ use super::{
     context::{Context, count, entry_point},
     handle::{Handle, id_as_pointer, set_nonblocking},
     outcome::{at_most, explain_lock_limit, got_event, returned},
+    quirks::Quirks,
     sys::*,
 };
 use crate::{
@@ -39,8 +40,8 @@ impl Channel {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new channel is ours.
         let handle = unsafe {
-            let channel = verbs.ibv_create_comp_channel(context.handle.get());
-            Handle::new(channel, verbs.ibv_destroy_comp_channel)
+            let create = || verbs.ibv_create_comp_channel(context.handle.get());
+            Handle::create(create, verbs.ibv_destroy_comp_channel)
         }?;
         let context = context.clone();
         let channel = Self { handle, context };
@@ -54,7 +55,8 @@ impl ChannelOps for Channel {
         let verbs = self.context.verbs();
         let (mut queue, mut id) = (null_mut(), null_mut());
         // SAFETY: the channel is alive.
-        if !got_event(unsafe { verbs.ibv_get_cq_event(self.handle.get(), &mut queue, &mut id) })? {
+        if !got_event(|| unsafe { verbs.ibv_get_cq_event(self.handle.get(), &mut queue, &mut id) })?
+        {
             return Ok(None);
         }
         // SAFETY: destroying the queue waits for exactly this acknowledgement.
@@ -79,16 +81,20 @@ impl ChannelOps for Channel {
         let (poll, arm) = (entry_point(ops.poll_cq)?, entry_point(ops.req_notify_cq)?);
         // SAFETY: the context and the channel are alive, and the new queue is ours.
         unsafe {
-            let queue = verbs.ibv_create_cq(
-                context.handle.get(),
-                entries as c_int,
-                id_as_pointer(id),
-                self.handle.get(),
-                vector as c_int,
-            );
+            let create = || {
+                verbs.ibv_create_cq(
+                    context.handle.get(),
+                    entries as c_int,
+                    id_as_pointer(id),
+                    self.handle.get(),
+                    vector as c_int,
+                )
+            };
+            let handle =
+                Handle::create(create, verbs.ibv_destroy_cq).map_err(explain_lock_limit)?;
             Ok(Box::new(CompletionQueue {
-                handle: Handle::new(queue, verbs.ibv_destroy_cq).map_err(explain_lock_limit)?,
-                capacity: count((*queue).cqe),
+                capacity: count((*handle.get()).cqe),
+                handle,
                 poll,
                 arm,
                 context,
@@ -131,7 +137,7 @@ impl CompletionQueueOps for CompletionQueue {
                 }
                 let fresh = &entries[..count(got.min(wanted)) as usize];
                 for (completion, entry) in batch.iter_mut().zip(fresh) {
-                    *completion = translate(entry);
+                    *completion = translate(entry, self.context.quirks);
                 }
                 total += fresh.len();
                 if got < wanted {
@@ -145,19 +151,19 @@ impl CompletionQueueOps for CompletionQueue {
     fn arm(&self) -> io::Result<()> {
         // For every completion: Soft-RoCE does not count failed sends as solicited.
         // SAFETY: the queue is alive.
-        returned(unsafe { (self.arm)(self.handle.get(), 0) })
+        returned(|| unsafe { (self.arm)(self.handle.get(), 0) })
     }
 }
 
 #[inline]
-fn translate(entry: &ibv_wc) -> Completion {
+fn translate(entry: &ibv_wc, quirks: Quirks) -> Completion {
     let mut completion = Completion {
         id: entry.wr_id,
         queue_pair: entry.qp_num,
         ..Completion::default()
     };
     if entry.status != IBV_WC_SUCCESS {
-        completion.status = failure(entry.status);
+        completion.status = failure(entry, quirks);
         completion.vendor_error = entry.vendor_err;
     } else if entry.opcode & IBV_WC_RECV != 0 {
         // SAFETY: both members of the union are the same integer.
@@ -175,9 +181,15 @@ fn translate(entry: &ibv_wc) -> Completion {
 }
 
 #[cold]
-fn failure(status: ibv_wc_status) -> Status {
-    match status {
+fn failure(entry: &ibv_wc, quirks: Quirks) -> Status {
+    match entry.status {
         IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        // The driver that needs this sets the opcode of a failure too.
+        IBV_WC_LOC_QP_OP_ERR
+            if quirks.contains(Quirks::SEND_ERROR_IS_FLUSH) && entry.opcode & IBV_WC_RECV == 0 =>
+        {
+            Status::Flushed
+        }
         IBV_WC_LOC_LEN_ERR => Status::LocalLength,
         IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => Status::LocalProtection,
         IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
@@ -188,5 +200,30 @@ fn failure(status: ibv_wc_status) -> Status {
         IBV_WC_RETRY_EXC_ERR => Status::RetryExceeded,
         IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
         other => Status::Other(other),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_operation_error_of_a_send_becomes_a_flush_and_only_where_needed() {
+        for (opcode, quirks, expected) in [
+            (IBV_WC_SEND, Quirks::SEND_ERROR_IS_FLUSH, Status::Flushed),
+            (
+                IBV_WC_RECV,
+                Quirks::SEND_ERROR_IS_FLUSH,
+                Status::LocalOperation,
+            ),
+            (IBV_WC_SEND, Quirks::empty(), Status::LocalOperation),
+        ] {
+            let entry = ibv_wc {
+                status: IBV_WC_LOC_QP_OP_ERR,
+                opcode,
+                ..Default::default()
+            };
+            assert_eq!(translate(&entry, quirks).status, expected);
+        }
     }
 }

@@ -2,9 +2,12 @@
 
 use super::{
     handle::{Handle, set_nonblocking},
-    library::{DeviceList, Library},
+    library::{DeviceList, Library, text_of},
+    nodes,
     outcome::{returned, unsupported},
+    quirks::{Overrides, Quirks},
     sys::*,
+    zero_guid,
 };
 use crate::{DeviceAttributes, Mtu, Transport, error::invalid};
 use libc::c_int;
@@ -14,14 +17,11 @@ use std::{
     ptr::null_mut,
 };
 
-const SOFT_IWARP_VENDOR: u32 = 0x62_6d74;
-/// Soft-iWARP maps a context's queues at offsets counted from 0, and takes the offset 0x90000 for an
-/// error: a queue that lands there fails, and so does each retry. A completion queue of this many
-/// entries takes 1 MiB, and so covers that offset.
+/// For [`Quirks::SKIP_QUEUE_OFFSET`]. A context's queues are mapped at offsets counted from 0. A
+/// completion queue of this many entries takes 1 MiB, and so covers the bad one.
 const SPACER_ENTRIES: c_int = 1 << 15;
-/// Soft-iWARP lends TCP the pages of an unsignalled request of a page or more, and TCP goes on
-/// reading them after a later request has completed.
-const SOFT_IWARP_UNSIGNALED: u32 = 4095;
+/// For [`Quirks::SIGNAL_LONG_REQUESTS`]: requests of a page or more are lent to TCP, not copied.
+const LONGEST_COPIED: u32 = 4095;
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -33,21 +33,27 @@ pub(super) struct Context {
     pub(super) attributes: DeviceAttributes,
     pub(super) max_read_segments: u32,
     pub(super) max_srq_segments: u32,
-    pub(super) soft_iwarp: bool,
+    pub(super) quirks: Quirks,
 }
 
 impl Context {
-    pub(super) fn open(library: &'static Library, name: &str) -> io::Result<Self> {
+    pub(super) fn open(
+        library: &'static Library,
+        name: &str,
+        overrides: Overrides,
+    ) -> io::Result<Self> {
         let list = DeviceList::new(library)?;
         let found = list.iter().find(|(own, _)| own == name);
         let (name, device) = found.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
         let verbs = &library.verbs;
         // SAFETY: the list keeps the device alive, and the new context is ours.
         let handle = unsafe {
-            Handle::new(
-                verbs.ibv_open_device(device.as_ptr()),
+            let file = text_of(&device.as_ref().dev_name);
+            Handle::create(
+                || verbs.ibv_open_device(device.as_ptr()),
                 verbs.ibv_close_device,
             )
+            .map_err(|cause| nodes::obstacle(&file).unwrap_or(cause))
         }?;
         // SAFETY: the context is open, and it keeps its device alive.
         let (limits, transport, vectors) = unsafe {
@@ -57,12 +63,26 @@ impl Context {
             );
             (limits, transport_of(handle.get()), vectors)
         };
-        let attributes = attributes(&limits, transport, vectors);
+        let mut quirks = Quirks::of(&limits, library.version);
+        if advertises_windows(&limits) && !allocates_windows(library, &handle)? {
+            quirks |= Quirks::AVOID_WINDOWS;
+        }
+        let quirks = quirks.with(overrides);
+        tracing::debug!(
+            device = name,
+            rdma_core = library.version,
+            ?quirks,
+            "opened"
+        );
+        if quirks.contains(Quirks::REFUSE_ZERO_GUID) && limits.node_guid == 0 {
+            return Err(zero_guid::refusal(&name));
+        }
+        let attributes = attributes(&limits, transport, vectors, quirks);
         // SAFETY: the context is open, and the new queue is ours.
-        let spacer = is_soft_iwarp(&limits).then(|| unsafe {
-            let queue =
-                verbs.ibv_create_cq(handle.get(), SPACER_ENTRIES, null_mut(), null_mut(), 0);
-            Handle::new(queue, verbs.ibv_destroy_cq)
+        let spacer = quirks.contains(Quirks::SKIP_QUEUE_OFFSET).then(|| unsafe {
+            let entries = SPACER_ENTRIES.min(limits.max_cqe);
+            let create = || verbs.ibv_create_cq(handle.get(), entries, null_mut(), null_mut(), 0);
+            Handle::create(create, verbs.ibv_destroy_cq)
         });
         let context = Self {
             _spacer: spacer.transpose()?,
@@ -74,7 +94,7 @@ impl Context {
                 segments => segments,
             },
             max_srq_segments: count(limits.max_srq_sge),
-            soft_iwarp: is_soft_iwarp(&limits),
+            quirks,
             attributes,
         };
         set_nonblocking(context.as_fd())?;
@@ -89,6 +109,13 @@ impl Context {
     pub(super) fn ops(&self) -> &ibv_context_ops {
         // SAFETY: the context is open, and its table does not change.
         unsafe { &(*self.handle.get()).ops }
+    }
+
+    pub(super) fn max_inline(&self) -> u32 {
+        match self.quirks.contains(Quirks::AVOID_INLINE_DATA) {
+            true => 0,
+            false => u32::MAX,
+        }
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
@@ -134,13 +161,13 @@ pub(super) unsafe fn transport_of(context: *mut ibv_context) -> Transport {
 
 /// # Safety
 /// `context` must be open.
-pub(super) unsafe fn query_device(
+unsafe fn query_device(
     library: &Library,
     context: *mut ibv_context,
 ) -> io::Result<ibv_device_attr> {
     let mut limits = ibv_device_attr::default();
     // SAFETY: the caller's promise.
-    returned(unsafe { library.verbs.ibv_query_device(context, &mut limits) })?;
+    returned(|| unsafe { library.verbs.ibv_query_device(context, &mut limits) })?;
     Ok(limits)
 }
 
@@ -154,12 +181,37 @@ pub(super) unsafe fn query_port(
     let mut attributes = ibv_port_attr::default();
     let front = (&raw mut attributes).cast();
     // SAFETY: the caller's promise. The exported function fills the structure up to `flags`.
-    returned(unsafe { library.verbs.ibv_query_port(context, port, front) })?;
+    returned(|| unsafe { library.verbs.ibv_query_port(context, port, front) })?;
     Ok(attributes)
 }
 
-pub(super) fn is_soft_iwarp(limits: &ibv_device_attr) -> bool {
-    limits.vendor_id == SOFT_IWARP_VENDOR
+fn advertises_windows(limits: &ibv_device_attr) -> bool {
+    limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0 && limits.max_mw > 0
+}
+
+/// The kernel advertises them, but it is the library's driver that must implement them.
+fn allocates_windows(library: &Library, context: &Handle<ibv_context>) -> io::Result<bool> {
+    let (verbs, context) = (&library.verbs, context.get());
+    // SAFETY: the context is open, the new domain is ours, and the window goes before it.
+    let outcome = unsafe {
+        let domain = Handle::create(|| verbs.ibv_alloc_pd(context), verbs.ibv_dealloc_pd)?;
+        allocate_window(domain.get(), &(*context).ops).map(drop)
+    };
+    // A passing shortage must not cost every later grant its exclusiveness.
+    Ok(outcome
+        .err()
+        .is_none_or(|cause| cause.kind() == io::ErrorKind::OutOfMemory))
+}
+
+/// # Safety
+/// `domain` must outlive the window, and `ops` must be those of its context.
+pub(super) unsafe fn allocate_window(
+    domain: *mut ibv_pd,
+    ops: &ibv_context_ops,
+) -> io::Result<Handle<ibv_mw>> {
+    let (allocate, free) = (entry_point(ops.alloc_mw)?, entry_point(ops.dealloc_mw)?);
+    // SAFETY: the caller's promise, and the new window is ours.
+    unsafe { Handle::create(|| allocate(domain, IBV_MW_TYPE_2), free) }
 }
 
 pub(super) fn mtu_from_code(code: ibv_mtu) -> Option<Mtu> {
@@ -174,11 +226,15 @@ pub(super) fn count(value: c_int) -> u32 {
     value.try_into().unwrap_or(0)
 }
 
-fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) -> DeviceAttributes {
+fn attributes(
+    limits: &ibv_device_attr,
+    transport: Transport,
+    vectors: c_int,
+    quirks: Quirks,
+) -> DeviceAttributes {
     // To rdma_cm 255 is no depth, but stands for the device's maximum.
     let depth = |value| count(value).min(254) as u8;
     let infiniband = transport == Transport::InfiniBand;
-    let windows = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0;
     DeviceAttributes {
         transport,
         ports: limits.phys_port_cnt,
@@ -186,8 +242,8 @@ fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) ->
         max_queue_pairs: count(limits.max_qp),
         max_queue_depth: count(limits.max_qp_wr),
         max_segments: count(limits.max_sge),
-        max_unsignaled_length: match is_soft_iwarp(limits) {
-            true => SOFT_IWARP_UNSIGNALED,
+        max_unsignaled_length: match quirks.contains(Quirks::SIGNAL_LONG_REQUESTS) {
+            true => LONGEST_COPIED,
             false => u32::MAX,
         },
         max_cq_entries: count(limits.max_cqe),
@@ -202,15 +258,15 @@ fn attributes(limits: &ibv_device_attr, transport: Transport, vectors: c_int) ->
             0 => count(limits.max_qp).saturating_mul(count(limits.max_qp_rd_atom)),
             total => total,
         },
-        immediate_data: infiniband,
-        empty_sends: true,
-        empty_reads: !is_soft_iwarp(limits),
+        immediate_data: infiniband && !quirks.contains(Quirks::AVOID_IMMEDIATE_DATA),
+        empty_sends: !quirks.contains(Quirks::HEADER_IN_BODY),
+        empty_reads: !quirks.contains(Quirks::AVOID_EMPTY_READS),
         acknowledged_sends: infiniband,
         reads_need_remote_write: !infiniband,
         last_receive_event: infiniband,
-        binds_need_idle_queue: true,
+        binds_need_idle_queue: quirks.contains(Quirks::BIND_WHEN_IDLE),
         atomics: limits.atomic_cap != IBV_ATOMIC_NONE,
-        memory_windows: windows && limits.max_mw > 0,
+        memory_windows: advertises_windows(limits) && !quirks.contains(Quirks::AVOID_WINDOWS),
         unreliable_transports: infiniband,
         pins_memory: true,
         detects_peer_loss: false,

@@ -3,14 +3,14 @@
 use super::{
     addresses,
     completion::Channel,
-    context::{Context, count, mtu_from_code},
+    context::{Context, mtu_from_code},
     domain::Domain,
-    outcome::{got_event, returned},
+    gids,
+    outcome::got_event,
     sys::*,
 };
 use crate::{
-    DeviceAttributes, DeviceEvent, Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes,
-    PortState,
+    DeviceAttributes, DeviceEvent, GidEntry, LinkLayer, Mtu, PortAttributes, PortState, Workaround,
     provider::{ChannelOps, DeviceOps, DomainOps},
 };
 use std::{
@@ -28,30 +28,16 @@ impl DeviceOps for Device {
         &self.0.attributes
     }
 
+    fn workarounds(&self) -> Vec<Workaround> {
+        self.0.quirks.describe()
+    }
+
     fn port(&self, port: u8) -> io::Result<PortAttributes> {
         port_attributes(&self.0, port)
     }
 
     fn gids(&self, port: u8) -> io::Result<Vec<GidEntry>> {
-        // The call covers all ports, and fails unless every entry fits.
-        let slots = (1..=self.0.attributes.ports)
-            .map(|port| Ok(count(self.0.port(port)?.gid_tbl_len) as usize))
-            .sum::<io::Result<usize>>()?;
-        let mut table = vec![ibv_gid_entry::default(); slots.max(1)];
-        // SAFETY: the context is open, and the table has the size given.
-        let used = unsafe {
-            self.0.verbs()._ibv_query_gid_table(
-                self.0.handle.get(),
-                table.as_mut_ptr(),
-                table.len(),
-                0,
-                size_of::<ibv_gid_entry>(),
-            )
-        };
-        returned(used.min(0) as libc::c_int)?;
-        table.truncate(used as usize);
-        table.retain(|entry| entry.port_num == u32::from(port));
-        Ok(table.iter().map(gid_entry).collect())
+        gids::of_port(&self.0, port)
     }
 
     fn addresses(&self, port: u8) -> io::Result<Vec<SocketAddr>> {
@@ -62,7 +48,7 @@ impl DeviceOps for Device {
         let verbs = self.0.verbs();
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open.
-        if !got_event(unsafe { verbs.ibv_get_async_event(self.0.handle.get(), &mut event) })? {
+        if !got_event(|| unsafe { verbs.ibv_get_async_event(self.0.handle.get(), &mut event) })? {
             return Ok(None);
         }
         // SAFETY: the event is fresh, and is acknowledged once, after its last use.
@@ -110,20 +96,6 @@ pub(super) fn port_attributes(context: &Context, number: u8) -> io::Result<PortA
         needs_gid: ethernet || u32::from(port.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
         max_message_size: port.max_msg_sz,
     })
-}
-
-fn gid_entry(entry: &ibv_gid_entry) -> GidEntry {
-    GidEntry {
-        index: entry.gid_index,
-        // SAFETY: both members of the union are plain bytes of the same size.
-        gid: Gid(unsafe { entry.gid.raw }),
-        gid_type: match entry.gid_type {
-            IBV_GID_TYPE_ROCE_V1 => GidType::RoceV1,
-            IBV_GID_TYPE_ROCE_V2 => GidType::RoceV2,
-            _ => GidType::InfiniBand,
-        },
-        interface: entry.ndev_ifindex,
-    }
 }
 
 /// # Safety

@@ -1,7 +1,7 @@
 //! Protection domains, with their regions, windows and address handles.
 
 use super::{
-    context::{Context, entry_point},
+    context::{Context, allocate_window},
     handle::Handle,
     outcome::unsupported,
     queue_pair::QueuePair,
@@ -38,8 +38,8 @@ impl Domain {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new domain is ours.
         let handle = unsafe {
-            Handle::new(
-                verbs.ibv_alloc_pd(context.handle.get()),
+            Handle::create(
+                || verbs.ibv_alloc_pd(context.handle.get()),
                 verbs.ibv_dealloc_pd,
             )
         }?;
@@ -63,8 +63,9 @@ impl DomainOps for Domain {
         let flags = access.intersection(Access::all()).bits() as libc::c_int;
         // SAFETY: the domain is alive, the caller vouches for the memory, and the region is ours.
         unsafe {
-            let region = verbs.ibv_reg_mr(self.handle.get(), start.cast(), length, flags);
-            let handle = Handle::new(region, verbs.ibv_dereg_mr)?;
+            let create = || verbs.ibv_reg_mr(self.handle.get(), start.cast(), length, flags);
+            let handle = Handle::create(create, verbs.ibv_dereg_mr)?;
+            let region = handle.get();
             Ok(Box::new(Region {
                 handle,
                 local_key: (*region).lkey,
@@ -78,11 +79,9 @@ impl DomainOps for Domain {
         if !self.context.attributes.memory_windows {
             return Err(unsupported("the device has no type-2 memory windows"));
         }
-        let ops = self.context.ops();
-        let (allocate, free) = (entry_point(ops.alloc_mw)?, entry_point(ops.dealloc_mw)?);
-        // SAFETY: the domain is alive, and the new window is ours.
+        // SAFETY: the domain is alive, and outlives the window.
         let (handle, unbound_key) = unsafe {
-            let handle = Handle::new(allocate(self.handle.get(), IBV_MW_TYPE_2), free)?;
+            let handle = allocate_window(self.handle.get(), self.context.ops())?;
             let key = (*handle.get()).rkey;
             (handle, key)
         };
@@ -102,8 +101,8 @@ impl DomainOps for Domain {
         let verbs = self.context.verbs();
         // SAFETY: the domain is alive, and the new handle is ours.
         let handle = unsafe {
-            let address = verbs.ibv_create_ah(self.handle.get(), &mut vector);
-            Handle::new(address, verbs.ibv_destroy_ah)
+            let create = || verbs.ibv_create_ah(self.handle.get(), &mut vector);
+            Handle::create(create, verbs.ibv_destroy_ah)
         }?;
         let context = self.context.clone();
         Ok(Box::new(Address { handle, context }))

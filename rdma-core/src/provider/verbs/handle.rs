@@ -17,15 +17,24 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes the result of a call that gives a new object, or null with `errno` set.
-    ///
     /// # Safety
     /// Nothing else may own the object, and `destroy` must be its destructor.
     pub(super) unsafe fn new(
         pointer: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Self {
+        Self { pointer, destroy }
+    }
+
+    /// Makes a call that gives a new object, or null with `errno` set.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub(super) unsafe fn create(
+        call: impl FnMut() -> *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
-        let pointer = created(pointer)?.as_ptr();
+        let pointer = created(call)?.as_ptr();
         Ok(Self { pointer, destroy })
     }
 
@@ -42,7 +51,7 @@ impl<T> Handle<T> {
             return Ok(());
         }
         // SAFETY: the object is ours, and nothing can reach it through this handle again.
-        returned(unsafe { (self.destroy)(pointer) })
+        returned(|| unsafe { (self.destroy)(pointer) })
     }
 }
 

@@ -7,15 +7,22 @@ mod completion;
 mod context;
 mod device;
 mod domain;
+mod gids;
 mod handle;
 mod library;
+mod nodes;
 mod outcome;
 mod post;
 mod queue_pair;
+mod quirks;
+mod request;
 mod resolution;
 mod shared_queue;
 mod sys;
 mod transition;
+mod zero_guid;
+
+pub use quirks::{Overrides, Workaround};
 
 use super::{CmChannelOps, DeviceOps, ProviderOps};
 use library::{DeviceList, Library};
@@ -24,8 +31,7 @@ use std::{io, net::IpAddr, sync::Arc};
 pub(super) fn provider() -> io::Result<Arc<dyn ProviderOps>> {
     let library = Library::get()?;
     if DeviceList::new(library)?.iter().next().is_none() {
-        let reason = "libibverbs finds no device; `rdma link` lists those that the kernel has";
-        return Err(io::Error::new(io::ErrorKind::NotFound, reason));
+        return Err(nodes::explain_empty_list());
     }
     Ok(Arc::new(Verbs(library)))
 }
@@ -49,7 +55,11 @@ impl ProviderOps for Verbs {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn DeviceOps>> {
-        let context = context::Context::open(self.0, name)?;
+        self.open_with(name, Overrides::default())
+    }
+
+    fn open_with(&self, name: &str, overrides: Overrides) -> io::Result<Box<dyn DeviceOps>> {
+        let context = context::Context::open(self.0, name, overrides)?;
         Ok(Box::new(device::Device(Arc::new(context))))
     }
 

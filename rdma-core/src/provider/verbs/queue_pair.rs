@@ -6,14 +6,16 @@ use super::{
     domain::{Domain, Window, revoke},
     handle::Handle,
     outcome::{at_most, explain_lock_limit, unsupported},
-    post::{PostFn, post_chain, receive_request, send_request},
+    post::{PostFn, post_chain},
+    quirks::Quirks,
+    request::{receive_request, send_request},
     shared_queue::SharedQueue,
     sys::*,
     transition::{self, Progress},
 };
 use crate::{
     Capacity, LinkSettings, Operation, Peer, QueuePairType, ReceiveRequest, Route, SendRequest,
-    error::invalid,
+    error::{advised, invalid},
     provider::{QueuePairOps, QueuePairSpec, Refusal, own},
 };
 use parking_lot::Mutex;
@@ -46,10 +48,11 @@ impl QueuePair {
         let (post_send, post_receive) = (entry_point(ops.post_send)?, entry_point(ops.post_recv)?);
         // SAFETY: the domain and the queues are alive, and the new queue pair is ours.
         let (handle, number) = unsafe {
-            let queue_pair = verbs.ibv_create_qp(domain.handle.get(), &mut init);
+            let create = || verbs.ibv_create_qp(domain.handle.get(), &mut init);
             let handle =
-                Handle::new(queue_pair, verbs.ibv_destroy_qp).map_err(explain_lock_limit)?;
-            (handle, (*queue_pair).qp_num)
+                Handle::create(create, verbs.ibv_destroy_qp).map_err(explain_lock_limit)?;
+            let number = (*handle.get()).qp_num;
+            (handle, number)
         };
         Ok(Self {
             handle,
@@ -60,7 +63,7 @@ impl QueuePair {
                 recv_depth: init.cap.max_recv_wr,
                 send_segments: init.cap.max_send_sge,
                 recv_segments: init.cap.max_recv_sge,
-                inline: init.cap.max_inline_data,
+                inline: init.cap.max_inline_data.min(context.max_inline()),
             },
             shares_receives: spec.shared.is_some(),
             progress: Progress::default(),
@@ -78,6 +81,22 @@ impl QueuePair {
             windows.retain(|window| window.strong_count() > 0);
         }
         windows.push(Arc::downgrade(&window.handle));
+    }
+
+    /// Some drivers refuse a request that others would flush: Soft-iWARP with `ENOTCONN` while it
+    /// takes a disconnect, and cxgb4 with `EINVAL` in the error state.
+    #[cold]
+    fn explain(&self, mut refusal: Refusal) -> Refusal {
+        let ended = match refusal.cause.raw_os_error() {
+            Some(libc::ENOTCONN) => true,
+            Some(libc::EINVAL) => transition::has_failed(self),
+            _ => false,
+        };
+        if ended {
+            let reason = "the queue pair has failed, or the peer disconnected";
+            refusal.cause = advised(io::ErrorKind::ConnectionReset, refusal.cause, reason);
+        }
+        refusal
     }
 
     fn revoke_windows(&mut self) {
@@ -110,7 +129,7 @@ fn init_attributes(context: &Context, spec: &QueuePairSpec<'_>) -> io::Result<ib
         cap: ibv_qp_cap {
             max_send_wr: size("send_depth", wish.send_depth, limits.max_queue_depth)?,
             max_send_sge: size("send_segments", wish.send_segments, limits.max_segments)?,
-            max_inline_data: wish.inline,
+            max_inline_data: wish.inline.min(context.max_inline()),
             max_recv_wr: 0,
             max_recv_sge: 0,
         },
@@ -173,8 +192,18 @@ impl QueuePairOps for QueuePair {
             return Err(refuse_all("the queue pair is not ready to send"));
         }
         let translate = |request| send_request(self, request);
+        let unchain = self.context.quirks.contains(Quirks::UNCHAIN_EMPTY_REQUESTS);
+        let leads = |work: &ibv_send_wr| unchain && work.num_sge == 0;
         // SAFETY: the queue pair is alive, and the caller vouches for what the requests refer to.
-        let posted = unsafe { post_chain(self.post_send, self.handle.get(), requests, translate) };
+        let posted = unsafe {
+            post_chain(
+                self.post_send,
+                self.handle.get(),
+                requests,
+                translate,
+                leads,
+            )
+        };
         let accepted = (posted.as_ref().err()).map_or(requests.len(), |refusal| refusal.accepted);
         for request in requests.iter().take(accepted) {
             if let Operation::Bind { window, .. } = request.operation
@@ -183,7 +212,7 @@ impl QueuePairOps for QueuePair {
                 self.remember(window);
             }
         }
-        posted
+        posted.map_err(|refusal| self.explain(refusal))
     }
 
     unsafe fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal> {
@@ -196,7 +225,16 @@ impl QueuePairOps for QueuePair {
         let segments = self.capacity.recv_segments;
         let translate = |request| receive_request(&self.context, segments, request);
         // SAFETY: the queue pair is alive, and the caller vouches for the memory.
-        unsafe { post_chain(self.post_receive, self.handle.get(), requests, translate) }
+        unsafe {
+            post_chain(
+                self.post_receive,
+                self.handle.get(),
+                requests,
+                translate,
+                |_| false,
+            )
+        }
+        .map_err(|refusal| self.explain(refusal))
     }
 
     fn destroy(&mut self) -> io::Result<()> {

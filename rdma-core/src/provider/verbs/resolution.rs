@@ -54,7 +54,8 @@ impl Resolution {
         let left = self.timeout.saturating_sub(self.started.elapsed());
         let timeout = milliseconds(left.min(ATTEMPT));
         // SAFETY: the caller's promise, and the addresses are only read.
-        returned(unsafe { library.cm.rdma_resolve_addr(id, from, to, timeout) }).map_err(no_device)
+        returned(|| unsafe { library.cm.rdma_resolve_addr(id, from, to, timeout) })
+            .map_err(no_device)
     }
 }
 

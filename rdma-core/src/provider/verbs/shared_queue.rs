@@ -5,7 +5,8 @@ use super::{
     domain::Domain,
     handle::{Handle, id_as_pointer},
     outcome::{at_most, explain_lock_limit, returned, unsupported},
-    post::{PostFn, post_chain, receive_request},
+    post::{PostFn, post_chain},
+    request::receive_request,
     sys::*,
 };
 use crate::{
@@ -47,8 +48,8 @@ impl SharedQueue {
         let verbs = context.verbs();
         // SAFETY: the domain is alive, and the new queue is ours.
         let handle = unsafe {
-            let queue = verbs.ibv_create_srq(domain.handle.get(), &mut init);
-            Handle::new(queue, verbs.ibv_destroy_srq).map_err(explain_lock_limit)
+            let create = || verbs.ibv_create_srq(domain.handle.get(), &mut init);
+            Handle::create(create, verbs.ibv_destroy_srq).map_err(explain_lock_limit)
         }?;
         Ok(Self {
             handle,
@@ -73,13 +74,13 @@ impl SharedQueueOps for SharedQueue {
         };
         let (verbs, mask) = (self.context.verbs(), IBV_SRQ_LIMIT as libc::c_int);
         // SAFETY: the queue is alive.
-        returned(unsafe { verbs.ibv_modify_srq(self.handle.get(), &mut change, mask) })
+        returned(|| unsafe { verbs.ibv_modify_srq(self.handle.get(), &mut change, mask) })
     }
 
     unsafe fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal> {
         let translate = |request| receive_request(&self.context, self.segments, request);
         // SAFETY: the queue is alive, and the caller vouches for the memory.
-        unsafe { post_chain(self.post, self.handle.get(), requests, translate) }
+        unsafe { post_chain(self.post, self.handle.get(), requests, translate, |_| false) }
     }
 
     fn destroy(&mut self) -> io::Result<()> {

@@ -5,6 +5,7 @@ use super::{
     device::port_attributes,
     outcome::{at_most, returned, unsupported},
     queue_pair::QueuePair,
+    quirks::Quirks,
     sys::*,
 };
 use crate::{Gid, LinkSettings, Mtu, Peer, PortAttributes, QueuePairType, Route, error::invalid};
@@ -94,7 +95,9 @@ impl Step {
     pub(super) fn apply(mut self, queue_pair: &QueuePair) -> io::Result<()> {
         let (verbs, handle) = (queue_pair.context.verbs(), queue_pair.handle.get());
         // SAFETY: the queue pair is alive.
-        returned(unsafe { verbs.ibv_modify_qp(handle, &mut self.attributes, self.mask as c_int) })
+        returned(|| unsafe {
+            verbs.ibv_modify_qp(handle, &mut self.attributes, self.mask as c_int)
+        })
     }
 }
 
@@ -177,6 +180,20 @@ pub(super) fn activate(queue_pair: &QueuePair, first_packet: u32) -> io::Result<
     Ok(())
 }
 
+fn read_back(queue_pair: &QueuePair, mask: ibv_qp_attr_mask) -> io::Result<ibv_qp_attr> {
+    let (mut found, mut init) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+    let (verbs, handle) = (queue_pair.context.verbs(), queue_pair.handle.get());
+    // SAFETY: the queue pair is alive.
+    returned(|| unsafe { verbs.ibv_query_qp(handle, &mut found, mask as c_int, &mut init) })?;
+    Ok(found)
+}
+
+/// Whether it is known to have stopped. iWARP passes through the other two states on its way.
+pub(super) fn has_failed(queue_pair: &QueuePair) -> bool {
+    read_back(queue_pair, IBV_QP_STATE)
+        .is_ok_and(|found| matches!(found.qp_state, IBV_QPS_ERR | IBV_QPS_SQE | IBV_QPS_SQD))
+}
+
 pub(super) fn query(queue_pair: &QueuePair) -> io::Result<(Route, LinkSettings)> {
     const MASK: ibv_qp_attr_mask = IBV_QP_AV
         | IBV_QP_PATH_MTU
@@ -190,12 +207,8 @@ pub(super) fn query(queue_pair: &QueuePair) -> io::Result<(Route, LinkSettings)>
     let connected = progress.can_send() && queue_pair.kind != QueuePairType::UnreliableDatagram;
     let port = progress.port().filter(|_| connected);
     let port = port.ok_or_else(|| invalid("it is not connected"))?;
-    let (mut found, mut init) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
-    let (verbs, handle) = (context.verbs(), queue_pair.handle.get());
-    // SAFETY: the queue pair is alive.
-    returned(unsafe { verbs.ibv_query_qp(handle, &mut found, MASK as c_int, &mut init) })?;
-    if context.soft_iwarp {
-        // It reports each depth in the other's place.
+    let mut found = read_back(queue_pair, MASK)?;
+    if context.quirks.contains(Quirks::SWAP_READ_DEPTHS) {
         std::mem::swap(&mut found.max_rd_atomic, &mut found.max_dest_rd_atomic);
     }
     let vector = found.ah_attr;

@@ -9,6 +9,7 @@ pub struct Ibverbs {
     pub ibv_get_device_list:
         unsafe extern "C" fn(num_devices: *mut libc::c_int) -> *mut *mut ibv_device,
     pub ibv_free_device_list: unsafe extern "C" fn(list: *mut *mut ibv_device),
+    pub ibv_get_device_guid: unsafe extern "C" fn(device: *mut ibv_device) -> __be64,
     pub ibv_open_device: unsafe extern "C" fn(device: *mut ibv_device) -> *mut ibv_context,
     pub ibv_close_device: unsafe extern "C" fn(context: *mut ibv_context) -> libc::c_int,
     pub ibv_get_async_event:
@@ -23,13 +24,6 @@ pub struct Ibverbs {
         port_num: u8,
         port_attr: *mut _compat_ibv_port_attr,
     ) -> libc::c_int,
-    pub _ibv_query_gid_table: unsafe extern "C" fn(
-        context: *mut ibv_context,
-        entries: *mut ibv_gid_entry,
-        max_entries: usize,
-        flags: u32,
-        entry_size: usize,
-    ) -> isize,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> libc::c_int,
     pub ibv_reg_mr: unsafe extern "C" fn(
@@ -84,7 +78,6 @@ pub struct Ibverbs {
     pub ibv_create_ah: unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah,
     pub ibv_destroy_ah: unsafe extern "C" fn(ah: *mut ibv_ah) -> libc::c_int,
     pub ibv_fork_init: unsafe extern "C" fn() -> libc::c_int,
-    pub ibv_is_fork_initialized: unsafe extern "C" fn() -> ibv_fork_status,
 }
 impl Ibverbs {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -101,13 +94,13 @@ impl Ibverbs {
         let __library = library.into();
         let ibv_get_device_list = __library.get(b"ibv_get_device_list\0").map(|sym| *sym)?;
         let ibv_free_device_list = __library.get(b"ibv_free_device_list\0").map(|sym| *sym)?;
+        let ibv_get_device_guid = __library.get(b"ibv_get_device_guid\0").map(|sym| *sym)?;
         let ibv_open_device = __library.get(b"ibv_open_device\0").map(|sym| *sym)?;
         let ibv_close_device = __library.get(b"ibv_close_device\0").map(|sym| *sym)?;
         let ibv_get_async_event = __library.get(b"ibv_get_async_event\0").map(|sym| *sym)?;
         let ibv_ack_async_event = __library.get(b"ibv_ack_async_event\0").map(|sym| *sym)?;
         let ibv_query_device = __library.get(b"ibv_query_device\0").map(|sym| *sym)?;
         let ibv_query_port = __library.get(b"ibv_query_port\0").map(|sym| *sym)?;
-        let _ibv_query_gid_table = __library.get(b"_ibv_query_gid_table\0").map(|sym| *sym)?;
         let ibv_alloc_pd = __library.get(b"ibv_alloc_pd\0").map(|sym| *sym)?;
         let ibv_dealloc_pd = __library.get(b"ibv_dealloc_pd\0").map(|sym| *sym)?;
         let ibv_reg_mr = __library.get(b"ibv_reg_mr\0").map(|sym| *sym)?;
@@ -132,20 +125,17 @@ impl Ibverbs {
         let ibv_create_ah = __library.get(b"ibv_create_ah\0").map(|sym| *sym)?;
         let ibv_destroy_ah = __library.get(b"ibv_destroy_ah\0").map(|sym| *sym)?;
         let ibv_fork_init = __library.get(b"ibv_fork_init\0").map(|sym| *sym)?;
-        let ibv_is_fork_initialized = __library
-            .get(b"ibv_is_fork_initialized\0")
-            .map(|sym| *sym)?;
         Ok(Ibverbs {
             __library,
             ibv_get_device_list,
             ibv_free_device_list,
+            ibv_get_device_guid,
             ibv_open_device,
             ibv_close_device,
             ibv_get_async_event,
             ibv_ack_async_event,
             ibv_query_device,
             ibv_query_port,
-            _ibv_query_gid_table,
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr,
@@ -166,7 +156,6 @@ impl Ibverbs {
             ibv_create_ah,
             ibv_destroy_ah,
             ibv_fork_init,
-            ibv_is_fork_initialized,
         })
     }
     pub unsafe fn ibv_get_device_list(
@@ -177,6 +166,9 @@ impl Ibverbs {
     }
     pub unsafe fn ibv_free_device_list(&self, list: *mut *mut ibv_device) -> () {
         (self.ibv_free_device_list)(list)
+    }
+    pub unsafe fn ibv_get_device_guid(&self, device: *mut ibv_device) -> __be64 {
+        (self.ibv_get_device_guid)(device)
     }
     pub unsafe fn ibv_open_device(&self, device: *mut ibv_device) -> *mut ibv_context {
         (self.ibv_open_device)(device)
@@ -208,16 +200,6 @@ impl Ibverbs {
         port_attr: *mut _compat_ibv_port_attr,
     ) -> libc::c_int {
         (self.ibv_query_port)(context, port_num, port_attr)
-    }
-    pub unsafe fn _ibv_query_gid_table(
-        &self,
-        context: *mut ibv_context,
-        entries: *mut ibv_gid_entry,
-        max_entries: usize,
-        flags: u32,
-        entry_size: usize,
-    ) -> isize {
-        (self._ibv_query_gid_table)(context, entries, max_entries, flags, entry_size)
     }
     pub unsafe fn ibv_alloc_pd(&self, context: *mut ibv_context) -> *mut ibv_pd {
         (self.ibv_alloc_pd)(context)
@@ -323,8 +305,5 @@ impl Ibverbs {
     }
     pub unsafe fn ibv_fork_init(&self) -> libc::c_int {
         (self.ibv_fork_init)()
-    }
-    pub unsafe fn ibv_is_fork_initialized(&self) -> ibv_fork_status {
-        (self.ibv_is_fork_initialized)()
     }
 }

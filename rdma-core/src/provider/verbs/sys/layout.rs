@@ -33,13 +33,14 @@ macro_rules! layouts {
 #[rustfmt::skip]
 fn facts() -> Vec<(String, usize)> {
     let mut facts = layouts! {
-        ibv_device { transport_type, name }
+        ibv_device { transport_type, name, dev_name }
         ibv_context {
             device, ops.alloc_mw, ops.dealloc_mw, ops.poll_cq, ops.req_notify_cq,
-            ops.post_srq_recv, ops.post_send, ops.post_recv, async_fd, num_comp_vectors
+            ops.post_srq_recv, ops.post_send, ops.post_recv, cmd_fd, async_fd, num_comp_vectors
         }
         ibv_device_attr {
-            vendor_id, max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd, max_cqe,
+            node_guid, vendor_id, vendor_part_id,
+            max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd, max_cqe,
             max_qp_rd_atom, max_res_rd_atom, max_qp_init_rd_atom, atomic_cap, max_mw, max_srq,
             max_srq_wr, max_srq_sge, phys_port_cnt
         }

@@ -8,8 +8,10 @@ mod ibverbs;
 #[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
 mod rdmacm;
 #[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
+mod recent;
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
 mod types;
 
-pub(super) use {ibverbs::Ibverbs, rdmacm::Rdmacm, types::*};
+pub(super) use {ibverbs::Ibverbs, rdmacm::Rdmacm, recent::Recent, types::*};
 
 use libc::sockaddr;

@@ -1,0 +1,52 @@
+//! Why the device files cannot be used.
+//!
+//! When the libraries fail to open one they try another way, and report the failure of that. So the
+//! cause is found by opening the file again.
+
+use crate::error::advised;
+use std::{fs, io, path::Path};
+
+const FOLDER: &str = "/dev/infiniband";
+
+/// The error from opening the device file with this name, if there is one.
+pub(super) fn obstacle(name: &str) -> Option<io::Error> {
+    let path = Path::new(FOLDER).join(name);
+    let cause = fs::File::options().write(true).open(&path).err()?;
+    let mut advice = format!("this process cannot open {}", path.display());
+    if cause.kind() == io::ErrorKind::NotFound {
+        advice += ", which a container must be given";
+        if name == "rdma_cm" && !Path::new("/sys/class/misc/rdma_cm").exists() {
+            advice = "the kernel module rdma_ucm is not loaded".into();
+        }
+    }
+    Some(advised(cause.kind(), cause, advice))
+}
+
+/// The names of the device files that the kernel has for adapters.
+fn adapters() -> impl Iterator<Item = String> {
+    let entries = fs::read_dir("/sys/class/infiniband_verbs");
+    let entries = entries.into_iter().flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    names.filter(|name| name.starts_with("uverbs"))
+}
+
+/// The error for an adapter that this process has no permission to use, if there is one.
+pub(super) fn forbidden_adapter() -> Option<io::Error> {
+    let mut obstacles = adapters().filter_map(|name| obstacle(&name));
+    obstacles.find(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+}
+
+/// Why libibverbs lists no device.
+pub(super) fn explain_empty_list() -> io::Error {
+    let reason = match adapters().next() {
+        Some(name) => match obstacle(&name) {
+            Some(cause) => return cause,
+            None => {
+                "libibverbs finds no device that it has a driver for and that offers reliable \
+                 connections; `rdma link` lists those that the kernel has"
+            }
+        },
+        None => "libibverbs finds no device; `rdma link` lists those that the kernel has",
+    };
+    io::Error::new(io::ErrorKind::NotFound, reason)
+}
