@@ -1,0 +1,9 @@
+//! The verbs provider on drivers, libraries and hosts that misbehave. It needs `.ci/test-vm`.
+
+mod host;
+#[allow(dead_code, reason = "each test binary uses a part")]
+#[path = "../programs/process.rs"]
+mod process;
+mod quirks;
+mod scenario;
+mod setup;

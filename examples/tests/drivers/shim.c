@@ -1,0 +1,276 @@
+// Makes Soft-RoCE behave as the drivers of some adapters do. `.ci/drivers` builds it.
+//
+// Preload it, and list quirks in SHIM_QUIRKS; SHIM_VENDOR replaces the device's vendor id. It wraps
+// the functions that a program takes from libibverbs and librdmacm with dlsym. Where the real
+// driver would corrupt something, the shim aborts.
+//
+//   first-segment     READs, WRITEs and receives load the first segment, even if there are none
+//   immediate-opcode  a send with immediate data is received as if it were a WRITE
+//   no-windows        windows are advertised, but the driver has no call to allocate one
+//   empty-chained     an empty request may not follow another in a chain
+//   bad-inline        no request may be inline
+//   bad-bind          no window may be bound
+//   zero-guid         the node GUID is 0
+//   refuse-in-error   a queue pair in the error state refuses requests with EINVAL
+//   failover          ADDR_CHANGE and UNREACHABLE follow each handshake, on the listener too
+//   interrupted       every other call that sets something up or tears it down fails with EINTR
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#undef ibv_reg_mr
+
+// Each wrapper `shim_NAME` calls `real_NAME`, which `dlsym` below fills in.
+#define WRAPPED(X)                                                                                 \
+  X(ibv_open_device)                                                                               \
+  X(ibv_query_device)                                                                              \
+  X(ibv_get_device_guid)                                                                           \
+  X(ibv_query_qp)                                                                                  \
+  X(ibv_reg_mr)                                                                                    \
+  X(ibv_dereg_mr)                                                                                  \
+  X(ibv_create_qp)                                                                                 \
+  X(ibv_modify_qp)                                                                                 \
+  X(rdma_connect)                                                                                  \
+  X(rdma_get_cm_event)                                                                             \
+  X(rdma_ack_cm_event)                                                                             \
+  X(rdma_destroy_id)
+#define DECLARE(name) static __typeof__(name) *real_##name;
+WRAPPED(DECLARE)
+
+static bool has(const char *quirk) {
+  const char *list = getenv("SHIM_QUIRKS");
+  return list && strstr(list, quirk);
+}
+
+static void forbid(const char *quirk, bool happened) {
+  if (happened && has(quirk)) {
+    fprintf(stderr, "shim: the program ran into the quirk %s\n", quirk);
+    abort();
+  }
+}
+
+// The data path
+
+static struct ibv_context_ops driver;
+
+static void load_first_segment(const volatile struct ibv_sge *segments) {
+  if (has("first-segment"))
+    (void)segments->length;
+}
+
+static bool refuses(struct ibv_qp *qp) {
+  struct ibv_qp_attr found;
+  struct ibv_qp_init_attr unused;
+  return has("refuse-in-error") && real_ibv_query_qp(qp, &found, IBV_QP_STATE, &unused) == 0 &&
+         found.qp_state == IBV_QPS_ERR;
+}
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *head, struct ibv_send_wr **bad) {
+  if (refuses(qp)) {
+    *bad = head;
+    return EINVAL;
+  }
+  for (struct ibv_send_wr *wr = head; wr; wr = wr->next) {
+    if (wr->opcode == IBV_WR_RDMA_READ || wr->opcode == IBV_WR_RDMA_WRITE)
+      load_first_segment(wr->sg_list);
+    forbid("empty-chained", wr != head && wr->num_sge == 0);
+    forbid("bad-inline", wr->send_flags & IBV_SEND_INLINE);
+    forbid("bad-bind", wr->opcode == IBV_WR_BIND_MW);
+  }
+  return driver.post_send(qp, head, bad);
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *head, struct ibv_recv_wr **bad) {
+  if (refuses(qp)) {
+    *bad = head;
+    return EINVAL;
+  }
+  for (struct ibv_recv_wr *wr = head; wr; wr = wr->next)
+    load_first_segment(wr->sg_list);
+  return driver.post_recv(qp, head, bad);
+}
+
+static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *entries) {
+  int count = driver.poll_cq(cq, room, entries);
+  for (struct ibv_wc *wc = entries; wc < entries + count; wc++) {
+    bool received = wc->status == IBV_WC_SUCCESS && wc->opcode == IBV_WC_RECV;
+    if (received && (wc->wc_flags & IBV_WC_WITH_IMM) && has("immediate-opcode"))
+      wc->opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+  }
+  return count;
+}
+
+// Devices
+
+static struct ibv_mw *no_window(struct ibv_pd *pd, enum ibv_mw_type type) {
+  (void)pd, (void)type;
+  errno = EOPNOTSUPP;
+  return NULL;
+}
+
+static struct ibv_context *shim_ibv_open_device(struct ibv_device *device) {
+  struct ibv_context *context = real_ibv_open_device(device);
+  if (context) {
+    driver = context->ops;
+    context->ops.post_send = post_send;
+    context->ops.post_recv = post_recv;
+    context->ops.poll_cq = poll_cq;
+    if (has("no-windows"))
+      context->ops.alloc_mw = no_window;
+  }
+  return context;
+}
+
+static int shim_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *found) {
+  int status = real_ibv_query_device(context, found);
+  const char *vendor = getenv("SHIM_VENDOR");
+  if (vendor)
+    found->vendor_id = strtoul(vendor, NULL, 0);
+  if (has("zero-guid"))
+    found->node_guid = 0;
+  return status;
+}
+
+static __be64 shim_ibv_get_device_guid(struct ibv_device *device) {
+  return has("zero-guid") ? 0 : real_ibv_get_device_guid(device);
+}
+
+static bool is_connection_manager(int fd) {
+  struct stat file, node;
+  return fstat(fd, &file) == 0 && stat("/dev/infiniband/rdma_cm", &node) == 0 &&
+         S_ISCHR(file.st_mode) && file.st_rdev == node.st_rdev;
+}
+
+// From <rdma/rdma_user_cm.h>, which cannot be included beside <rdma/rdma_cma.h>.
+enum { COMMAND_QUERY_ROUTE = 5, COMMAND_QUERY = 19, OPTION_PATH = 1 };
+struct query {
+  uint32_t command, sizes;
+  uint64_t response;
+  uint32_t id, option;
+};
+
+// librdmacm learns an id's GUID from the kernel, at the front of the answer to a query.
+ssize_t write(int fd, const void *bytes, size_t length) {
+  ssize_t written = syscall(SYS_write, fd, bytes, length);
+  if (written > 0 && has("zero-guid") && is_connection_manager(fd)) {
+    const struct query *query = bytes;
+    if (query->command == COMMAND_QUERY_ROUTE ||
+        (query->command == COMMAND_QUERY && query->option != OPTION_PATH))
+      memset((void *)(uintptr_t)query->response, 0, sizeof(__be64));
+  }
+  return written;
+}
+
+// Signals
+
+#define INTERRUPT(result)                                                                          \
+  static __thread unsigned calls;                                                                  \
+  if (has("interrupted") && calls++ % 2 == 0) {                                                    \
+    errno = EINTR;                                                                                 \
+    return result;                                                                                 \
+  }
+
+static int shim_ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *found, int mask,
+                             struct ibv_qp_init_attr *init) {
+  INTERRUPT(EINTR)
+  return real_ibv_query_qp(qp, found, mask, init);
+}
+
+static struct ibv_mr *shim_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access) {
+  INTERRUPT(NULL)
+  return real_ibv_reg_mr(pd, start, length, access);
+}
+
+static int shim_ibv_dereg_mr(struct ibv_mr *mr) {
+  INTERRUPT(EINTR)
+  return real_ibv_dereg_mr(mr);
+}
+
+static struct ibv_qp *shim_ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
+  INTERRUPT(NULL)
+  return real_ibv_create_qp(pd, init);
+}
+
+static int shim_ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *change, int mask) {
+  INTERRUPT(EINTR)
+  return real_ibv_modify_qp(qp, change, mask);
+}
+
+static int shim_rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *parameters) {
+  INTERRUPT(-1)
+  return real_rdma_connect(id, parameters);
+}
+
+// Failover. A made-up event is free while it has no id. The lock is held from its delivery to its
+// acknowledgement, which keeps the id alive as the library does for a real one.
+
+enum { EVENTS = 64 };
+static struct rdma_cm_event made_up[EVENTS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void make_up(struct rdma_cm_id *id, enum rdma_cm_event_type type, int status) {
+  int slot = 0;
+  while (made_up[slot].id)
+    forbid("failover", ++slot == EVENTS);
+  made_up[slot] = (struct rdma_cm_event){.id = id, .event = type, .status = status};
+}
+
+static int shim_rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **next) {
+  pthread_mutex_lock(&lock);
+  for (int slot = 0; slot < EVENTS; slot++) {
+    if (made_up[slot].id && made_up[slot].id->channel == channel) {
+      *next = &made_up[slot];
+      return 0;
+    }
+  }
+  int status = real_rdma_get_cm_event(channel, next);
+  if (status == 0 && has("failover")) {
+    enum rdma_cm_event_type type = (*next)->event;
+    bool done = type == RDMA_CM_EVENT_CONNECT_RESPONSE || type == RDMA_CM_EVENT_ESTABLISHED;
+    if (done || type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      struct rdma_cm_id *id = done ? (*next)->id : (*next)->listen_id;
+      make_up(id, RDMA_CM_EVENT_ADDR_CHANGE, 0);
+      make_up(id, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+    }
+  }
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
+static int shim_rdma_ack_cm_event(struct rdma_cm_event *event) {
+  if ((uintptr_t)event - (uintptr_t)made_up >= sizeof made_up)
+    return real_rdma_ack_cm_event(event);
+  event->id = NULL;
+  return pthread_mutex_unlock(&lock);
+}
+
+static int shim_rdma_destroy_id(struct rdma_cm_id *id) {
+  pthread_mutex_lock(&lock);
+  for (int slot = 0; slot < EVENTS; slot++) {
+    if (made_up[slot].id == id)
+      made_up[slot].id = NULL;
+  }
+  pthread_mutex_unlock(&lock);
+  return real_rdma_destroy_id(id);
+}
+
+void *dlsym(void *library, const char *wanted) {
+  __typeof__(dlsym) *next = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
+  void *found = next(library, wanted);
+#define REPLACE(name)                                                                              \
+  if (found && strcmp(wanted, #name) == 0) {                                                       \
+    real_##name = found;                                                                           \
+    return shim_##name;                                                                            \
+  }
+  WRAPPED(REPLACE)
+  return found;
+}
