@@ -68,6 +68,8 @@ pub struct LinkSettings {
     pub service_level: Option<u8>,
     /// Through a [`CmId`](crate::CmId): replaces the traffic class of the resolved route.
     pub traffic_class: Option<u8>,
+    /// On `shm`: whether ends of one user may copy straight from each other's memory, if both agree.
+    pub direct: bool,
 }
 
 impl LinkSettings {
@@ -83,6 +85,7 @@ impl LinkSettings {
             responder_resources: 1,
             service_level: None,
             traffic_class: None,
+            direct: true,
         }
     }
 }

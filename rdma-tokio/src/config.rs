@@ -70,6 +70,7 @@ pub struct Config {
     pub(crate) spin_time: Duration,
     pub(crate) pool_budget: usize,
     workarounds: Option<String>,
+    pub(crate) shm_direct: bool,
 }
 
 impl Default for Config {
@@ -108,6 +109,7 @@ impl Default for Config {
             spin_time: Duration::from_micros(75),
             pool_budget: 256 << 20,
             workarounds: None,
+            shm_direct: true,
         }
     }
 }
@@ -211,6 +213,9 @@ impl Config {
         /// connection needs. Default 256 MiB; the process also stays within half of
         /// `RLIMIT_MEMLOCK`.
         pool_budget: usize;
+        /// On `shm`, lets a peer of the same user copy shared memory itself, from a read-only
+        /// mapping or with `process_vm_readv`. Off at either end is off for both. Default on.
+        shm_direct: bool;
     }
 
     /// A peer that has gone silent is reported within about this time; `None` waits for ever.
@@ -239,6 +244,7 @@ impl Config {
         (link.initiator_depth, link.responder_resources) = (read_depth, read_depth);
         link.service_level = self.service_level.map(|level| level as u8);
         link.traffic_class = self.traffic_class.map(|class| class as u8);
+        link.direct = self.shm_direct;
         link
     }
 }

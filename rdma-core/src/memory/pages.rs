@@ -1,28 +1,58 @@
 //! Large blocks of memory that are made to be registered.
 
-use crate::{Error, Provider, Result};
+use crate::{
+    Error, Provider, Result,
+    provider::shm::{SharedPages, is_shm},
+};
 use memmap2::{Advice, MmapMut, MmapRaw};
+
+/// Shared pages hold a descriptor, which smaller blocks are not worth.
+const LEAST_SHARED: usize = 1 << 20;
 
 /// Zeroed memory on pages of its own, for [`MemoryRegion::borrow`](crate::MemoryRegion::borrow).
 #[derive(Debug)]
-pub struct Pages(MmapRaw);
+pub struct Pages(Backing);
+
+#[derive(Debug)]
+enum Backing {
+    Private(MmapRaw),
+    Shared(SharedPages),
+}
 
 impl Pages {
     /// Maps `length` bytes in the way that suits the devices of `providers`, on huge pages where
     /// the system has them. It can block.
     ///
+    /// If `shm` is the only device, 1 MiB or more is memory that a peer can map, allocated at once. A peer of the same
+    /// user that may READ all of it under one key is then given a read-only mapping, which it
+    /// cannot be made to give back.
+    ///
     /// # Errors
     /// `OutOfMemory` if they cannot be mapped.
-    pub fn new(length: usize, _providers: &[Provider]) -> Result<Self> {
+    pub fn new(length: usize, providers: &[Provider]) -> Result<Self> {
+        // The kernel refuses an impossible size only for private memory.
         let pages = MmapMut::map_anon(length);
         let pages = pages.map_err(|cause| Error::new(format_args!("map {length} bytes"), cause))?;
+        let mut in_use = providers
+            .iter()
+            .filter(|own| !own.device_names().is_empty())
+            .peekable();
+        if length >= LEAST_SHARED && in_use.peek().is_some() && in_use.all(|own| is_shm(&*own.0)) {
+            match SharedPages::new(length) {
+                Ok(pages) => return Ok(Self(Backing::Shared(pages))),
+                Err(error) => tracing::debug!(%error, length, "peers cannot map this memory"),
+            }
+        }
         // A kernel without transparent huge pages refuses, and small pages work as well.
         let _ = pages.advise(Advice::HugePage);
-        Ok(Self(pages.into()))
+        Ok(Self(Backing::Private(pages.into())))
     }
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        match &self.0 {
+            Backing::Private(pages) => pages.as_mut_ptr(),
+            Backing::Shared(pages) => pages.start(),
+        }
     }
 }

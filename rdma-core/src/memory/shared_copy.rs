@@ -134,6 +134,13 @@ mod arch {
                     "vmovdqu ymm0, [rsi]", "vmovdqu ymm1, [rsi + 32]",
                     "vmovntdq [rdi], ymm0", "vmovntdq [rdi + 32], ymm1"
                 ], "vzeroupper\nsfence"),
+                // The processor's own copy need not read the lines that it overwrites. On AMD Zen 3
+                // it is several times slower than a loop when the two sides are out of step.
+                true if length >= 2048 && source.addr() % 32 == target.addr() % 32 => std::arch::asm!(
+                    "rep movsq",
+                    inout("rsi") source => _, inout("rdi") target => _, inout("rcx") length / 8 => _,
+                    options(nostack, preserves_flags),
+                ),
                 true => copy_loop!(source, target, length, 64, [
                     "vmovdqu ymm0, [rsi]", "vmovdqu ymm1, [rsi + 32]",
                     "vmovdqu [rdi], ymm0", "vmovdqu [rdi + 32], ymm1"

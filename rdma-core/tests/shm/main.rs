@@ -1,6 +1,7 @@
 //! What the `shm` device promises beyond the conformance suite, and its test profiles and faults.
 
 mod addresses;
+mod direct;
 mod faults;
 mod formats;
 mod hostile;

@@ -11,18 +11,31 @@ use nix::{
 };
 use std::{
     fs::File,
-    io::Read,
+    io::{Read, Write},
     process::{Child, Stdio},
 };
 
 /// A child that is killed when the test ends.
-struct Process(Child);
+pub struct Process(Child);
 
 impl Process {
-    fn start(argument: &str) -> Self {
+    pub fn start(argument: &str) -> Self {
         let mut command = child(argument);
         command.stdin(Stdio::piped()).stdout(Stdio::null());
         Self(command.spawn().unwrap())
+    }
+
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.0.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn stop(&self) {
+        kill(self.pid(), Signal::SIGSTOP).unwrap();
+        waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
+    }
+
+    pub fn resume(&self) {
+        kill(self.pid(), Signal::SIGCONT).unwrap();
     }
 
     fn pid(&self) -> Pid {
@@ -56,7 +69,7 @@ fn with_peer(script: fn(&End)) -> (Process, End) {
     (process, server)
 }
 
-fn wait_for_parent(_: &End) {
+pub fn wait_for_parent(_: &End) {
     let _ = std::io::stdin().read(&mut [0]);
 }
 
@@ -80,11 +93,10 @@ fn a_stopped_peer_takes_sends_and_passes_probes_and_resumes() {
         client.run(SEND, &[client.fill(0, b"awake")]);
         wait_for_parent(client);
     });
-    kill(process.pid(), Signal::SIGSTOP).unwrap();
-    waitpid(process.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
+    process.stop();
     server.run(SEND, &[server.fill(0, b"hello")]);
     server.run(read(RemoteAddress::default()), &[]);
-    kill(process.pid(), Signal::SIGCONT).unwrap();
+    process.resume();
     server.succeeds(1);
     assert_eq!(server.bytes(1024, 5), b"awake");
 }

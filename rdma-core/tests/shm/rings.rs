@@ -7,6 +7,11 @@ use std::thread;
 /// Several times the size of a ring.
 const LARGE: usize = (5 << 20) + 13;
 
+/// Both ends are in this process, and would otherwise copy directly.
+fn plain_pair() -> (TestDevice, End, End) {
+    pair_on(Profile::new(), |plan| plan.link.direct = false)
+}
+
 fn large(end: &End, seed: u64) -> (MemoryRegion, [Segment; 1]) {
     let region = end.host.region(LARGE, Access::all());
     region.copy_in(0, &pattern(seed, LARGE)).unwrap();

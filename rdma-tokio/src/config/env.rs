@@ -50,6 +50,7 @@ const VARIABLES: &[(&str, Setter)] = variables! {
     spin_time: duration,
     pool_budget: number,
     workarounds: Parsed::Ok,
+    shm_direct: switch,
 };
 
 impl Config {

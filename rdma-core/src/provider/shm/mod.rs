@@ -13,7 +13,7 @@
 //! | [`device`], [`cm`] | Contexts and domains; the connection manager |
 //! | [`qp`] | Queue pairs and shared receive queues |
 //! | [`cq`] | Completion queues and channels |
-//! | [`memory`] | Keys, regions, windows and copies |
+//! | [`memory`] | Keys, regions, windows, leases and copies |
 //! | [`fabric`] | This process's node, its links to others and its service thread |
 //! | [`model`] | The limits of the device, and the faults that tests inject |
 //! | [`mod@format`] | Everything that two processes share |
@@ -35,10 +35,16 @@ mod qp;
 #[cfg(feature = "__testing")]
 pub mod testing;
 
-use crate::provider::ProviderOps;
+pub(crate) use memory::SharedPages;
+
+use crate::provider::{ProviderOps, own};
 use model::Model;
 use provider::Shm;
 use std::sync::{Arc, LazyLock};
+
+pub(crate) fn is_shm(provider: &dyn ProviderOps) -> bool {
+    own::<Shm>(provider).is_ok()
+}
 
 pub(super) fn provider() -> Arc<dyn ProviderOps> {
     static SHM: LazyLock<Arc<Shm>> = LazyLock::new(|| Shm::new(Model::standard()));

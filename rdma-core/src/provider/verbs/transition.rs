@@ -223,6 +223,7 @@ pub(super) fn query(queue_pair: &QueuePair) -> io::Result<(Route, LinkSettings)>
         traffic_class: vector.grh.traffic_class,
     };
     let link = LinkSettings {
+        direct: true,
         mtu: match mtu_from_code(found.path_mtu) {
             Some(mtu) => mtu,
             // iWARP leaves the packet size to TCP.

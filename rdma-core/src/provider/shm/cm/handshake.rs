@@ -157,7 +157,11 @@ impl Id {
                 let data = self.padded(data, CmId::MAX_REJECT_DATA);
                 self.end(state, CmEventKind::Rejected(Rejection::Refused(data)));
             }
-            (_, Step::Reject(_) | Step::Disconnect) => self.end(state, CmEventKind::Disconnected),
+            (_, Step::Reject(_) | Step::Disconnect) => {
+                // The peer's last messages complete first, however far polls have got.
+                state.pair.upgrade().inspect(|pair| pair.progress());
+                self.end(state, CmEventKind::Disconnected);
+            }
             _ => {}
         }
     }

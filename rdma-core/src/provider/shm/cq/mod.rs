@@ -7,4 +7,4 @@ mod scan;
 
 pub use channel::CompletionChannel;
 pub use queue::{CompletionQueue, Cq};
-pub use scan::{DoorbellSlot, Polled};
+pub use scan::{DoorbellSlot, Polled, TURN};

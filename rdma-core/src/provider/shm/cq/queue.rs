@@ -140,7 +140,10 @@ impl Cq {
     fn gather(&self) {
         let mut scan = self.scan.lock();
         self.scans.store(self.scans() + 1, Relaxed);
-        scan.run();
+        if !scan.run() {
+            // A program that is about to sleep must poll again.
+            self.notifier.announce();
+        }
     }
 
     fn hides_entries(&self) -> bool {

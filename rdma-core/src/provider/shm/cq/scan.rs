@@ -11,10 +11,13 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 const IDLE_VISITS: usize = 4096;
 const MIN_IDLE_VISITS: usize = 8;
 
+/// A poll visits no further queue pair once this many bytes have moved.
+pub const TURN: usize = 1 << 20;
+
 /// A queue pair, as a poll sees it.
 pub trait Polled: Send + Sync {
-    /// Does whatever can be done now, and says whether anything was going on.
-    fn visit(&self) -> bool;
+    /// Does whatever can be done now, and says how many bytes moved.
+    fn visit(&self) -> usize;
     /// Polls stop looking at it until its doorbell is marked.
     fn park(&self);
     /// Says whether it was parked.
@@ -44,15 +47,17 @@ struct Watched {
 }
 
 /// A queue pair's place on a doorbell.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct DoorbellSlot {
+    pub page: Arc<DoorbellPage>,
     pub doorbell: u64,
     pub slot: u16,
 }
 
 impl Scan {
+    /// Says whether it got to every queue pair. If not, the next run starts with the others.
     #[inline]
-    pub fn run(&mut self) {
+    pub fn run(&mut self) -> bool {
         for entry in &self.doorbells {
             entry.page.answer(|slot| {
                 if let Some(Some(pair)) = entry.slots.get(slot)
@@ -67,11 +72,18 @@ impl Scan {
             });
         }
         let count = self.watched.len();
+        let (mut moved, mut skipped) = (0, 0);
         self.watched.retain_mut(|watched| {
+            if moved >= TURN {
+                skipped += 1;
+                return true;
+            }
             watched.idle_visits += 1;
             let is_idle =
                 watched.idle_visits > MIN_IDLE_VISITS && watched.idle_visits * count > IDLE_VISITS;
-            if watched.pair.visit() {
+            let bytes = watched.pair.visit();
+            moved += bytes;
+            if bytes > 0 {
                 watched.idle_visits = 0;
             } else if is_idle {
                 watched.pair.park();
@@ -79,6 +91,8 @@ impl Scan {
             }
             true
         });
+        self.watched.rotate_right(skipped);
+        skipped == 0
     }
 
     /// Gives `pair` a slot on the doorbell of `link`, and gives the descriptors that its peer needs.
@@ -100,8 +114,15 @@ impl Scan {
             (entry.slots.len() - 1) as u16
         });
         entry.slots[usize::from(slot)] = Some(pair);
-        let doorbell = entry.id;
-        Ok((DoorbellSlot { doorbell, slot }, entry.descriptors.clone()))
+        let (page, doorbell) = (entry.page.clone(), entry.id);
+        Ok((
+            DoorbellSlot {
+                page,
+                doorbell,
+                slot,
+            },
+            entry.descriptors.clone(),
+        ))
     }
 
     pub fn remove(&mut self, notifier: &Notifier, place: DoorbellSlot) {

@@ -8,7 +8,7 @@ use crate::provider::{
             Attach, Datagram, FORMAT, MAX_ENCODED, Message, PROBE, RemoteDoorbell, Step, TAG,
             format_of, mismatch, refuse_format_1,
         },
-        os::{EventLoop, Received, Task, socket},
+        os::{EventLoop, Received, Task, peer_of_this_user, socket},
     },
 };
 use nix::{
@@ -69,6 +69,8 @@ pub struct Link {
     queue_pairs: Arc<QueuePairs>,
     /// The listener through which the peer came.
     listener: Option<Weak<dyn Handler>>,
+    /// The pid of the peer, if it is this user's; 0 in another pid namespace.
+    pub own_users_pid: Option<libc::pid_t>,
     pub users: Mutex<Users>,
     socket: OwnedFd,
     outbox: Mutex<Outbox>,
@@ -133,6 +135,7 @@ impl Link {
             event_loop: event_loop.clone(),
             queue_pairs: queue_pairs.clone(),
             listener,
+            own_users_pid: peer_of_this_user(&socket),
             users: Mutex::default(),
             socket,
             outbox: Mutex::default(),
@@ -143,6 +146,10 @@ impl Link {
         });
         event_loop.watch(link.id, &link.socket, link.clone())?;
         Ok(link)
+    }
+
+    pub fn downgrade(&self) -> Weak<Self> {
+        self.this.clone()
     }
 
     #[inline]
@@ -258,6 +265,7 @@ impl Link {
         let handler = match message {
             Message::Attach(Attach { to, .. })
             | Message::Interrupt(to)
+            | Message::Mapping { to, .. }
             | Message::Datagram(Datagram { to, .. }) => self.queue_pairs.lock().get(&to).cloned(),
             Message::Cm(connection, Step::Request(_)) => {
                 if id(connection).is_some() {

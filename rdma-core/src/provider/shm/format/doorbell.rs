@@ -10,7 +10,7 @@
 use super::sync::{AtomicU32, AtomicU64, CachePadded, fence};
 use crate::provider::shm::{
     error::Violation,
-    os::{Mapping, socket},
+    os::{Mapping, Usage, socket},
 };
 use std::{
     io,
@@ -112,7 +112,7 @@ pub struct DoorbellPage(Mapping);
 
 impl DoorbellPage {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let (mapping, descriptor) = Mapping::create(size_of::<Doorbell>())?;
+        let (mapping, descriptor) = Mapping::create(size_of::<Doorbell>(), Usage::Doorbell)?;
         Ok((Self(mapping), descriptor))
     }
 }
@@ -139,7 +139,11 @@ impl RemoteDoorbell {
         if !socket::is_local_socket(&socket) {
             return Err(Violation("a doorbell that is not a local socket").into());
         }
-        let page = DoorbellPage(Mapping::adopt(page, size_of::<Doorbell>(), true)?);
+        let page = DoorbellPage(Mapping::adopt(
+            page,
+            size_of::<Doorbell>(),
+            Usage::Doorbell,
+        )?);
         Ok(Self { page, socket })
     }
 

@@ -1,14 +1,15 @@
-//! Every interleaving of the ring's and the doorbell's own code, on loom's atomics.
+//! Every interleaving of the own code of rings, doorbells and leases, on loom's atomics.
 //!
 //! `.ci/run loom` runs them.
 
 use super::{
     doorbell::{Doorbell, Parking},
+    lease::LeaseTable,
     ring::{Consumer, Head, LINE, Producer, Tail},
-    sync::fence,
+    sync::{AtomicU64, fence},
 };
 use loom::{cell::UnsafeCell, sync::Arc, thread};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 const LINES: usize = 3;
 const SLOT: usize = 70;
@@ -179,5 +180,25 @@ fn a_message_that_races_with_parking_is_found() {
         assert!(poller.received || woken, "asleep with a message waiting");
         poller.poll();
         assert!(poller.received, "the ring stayed parked");
+    });
+}
+
+#[test]
+fn a_read_that_passes_its_check_has_nothing_from_after_the_revocation() {
+    loom::model(|| {
+        let shared = Arc::new((LeaseTable::default(), AtomicU64::new(1)));
+        let lease = shared.0.publish(1, 5, 100, 8).unwrap();
+        let owner = shared.clone();
+        let owner = thread::spawn(move || {
+            owner.0.revoke(&lease);
+            owner.1.store(2, Relaxed);
+            owner.0.publish(2, 6, 200, 16).unwrap();
+        });
+        if let Some(found) = shared.0.find(5) {
+            assert_eq!(found, lease);
+            let word = shared.1.load(Relaxed);
+            assert!(word == 1 || !shared.0.holds(&found));
+        }
+        owner.join().unwrap();
     });
 }

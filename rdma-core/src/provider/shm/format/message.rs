@@ -15,6 +15,12 @@ pub enum Message<'a> {
     /// Asks the service thread to look at this queue pair's rings.
     Interrupt(u32),
     Datagram(#[serde(borrow)] Datagram<'a>),
+    /// Comes with the file that holds exactly the memory of the lease on `key`.
+    Mapping {
+        to: u32,
+        key: u32,
+        serial: u64,
+    },
     /// A step of the connection with this number, which the connector chose.
     Cm(u64, #[serde(borrow)] Step<'a>),
 }
@@ -39,6 +45,11 @@ pub struct Attach {
     pub slot: u16,
     pub mtu: u32,
     pub rnr_timer: u8,
+    pub responder_resources: u8,
+    /// Whether the sender lets direct copies happen.
+    pub direct: bool,
+    /// Where its process keeps the identity of its node. Only a process of its user is told.
+    pub cookie_address: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! Any change here needs a new [`FORMAT`].
 
 mod doorbell;
+mod lease;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
 mod message;
@@ -13,8 +14,9 @@ mod sync;
 mod version;
 
 pub use doorbell::{DoorbellPage, RemoteDoorbell, SLOTS};
+pub use lease::Lease;
 pub use message::{Attach, Datagram, Identity, MAX_ENCODED, Message, Request, Step, Terms};
-pub use record::{HEADER, Header, MAX_MESSAGE, Verb, Words};
+pub use record::{Frame, HEADER, Header, MAX_MESSAGE, Verb, Words};
 pub use ring::{Consumer, LINE, Producer, RESTART_INTERVAL};
 pub use rings::{Lane, MAX_QUEUE_DEPTH, RING, ResponderState, Rings, Wakeup};
 pub use sync::fence;

@@ -39,6 +39,8 @@ pub struct Header {
     pub reads: u8,
     /// The requester's RNR retry count, for a responder with a shared receive queue.
     pub rnr_retries: u8,
+    /// The requester of a READ could copy from this process itself, if it had a lease.
+    pub wants_lease: bool,
     pub length: u32,
     pub immediate: Option<u32>,
     pub key: u32,
@@ -53,6 +55,7 @@ impl Header {
             verb,
             reads: 0,
             rnr_retries: 0,
+            wants_lease: false,
             length,
             immediate: None,
             key: 0,
@@ -70,7 +73,7 @@ impl Header {
             pair(u32::from_le_bytes(bytes), self.length),
             pair(self.immediate.unwrap_or(0), self.key),
             self.address,
-            0,
+            self.wants_lease.into(),
             self.operands[0],
             self.operands[1],
         ]
@@ -92,7 +95,7 @@ impl Header {
             || rnr_retries > 7
             || length > MAX_MESSAGE
             || (verb.is_atomic() && length != 8)
-            || words[3] != 0
+            || words[3] > u64::from(verb == Verb::Read)
         {
             return Err(Violation("a malformed request"));
         }
@@ -100,12 +103,23 @@ impl Header {
             verb,
             reads,
             rnr_retries,
+            wants_lease: words[3] == 1,
             length,
             immediate: (has_immediate == 1).then_some(words[1] as u32),
             key: (words[1] >> 32) as u32,
             address: words[2],
             operands: [words[4], words[5]],
         })
+    }
+
+    /// The same request for `length` of its bytes, from `offset`.
+    #[inline]
+    pub fn part(&self, offset: u32, length: u32) -> Self {
+        Self {
+            address: self.address.wrapping_add(offset.into()),
+            length,
+            ..*self
+        }
     }
 
     #[inline]
@@ -122,14 +136,6 @@ impl Header {
             length: if carried { self.length as usize } else { 0 },
         }
     }
-
-    /// The shape of its answer in the ring of responses, which has no header.
-    pub fn response(&self) -> Frame {
-        Frame {
-            start: 0,
-            length: self.length as usize,
-        }
-    }
 }
 
 /// Where the payload lies in a record.
@@ -140,6 +146,14 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The shape of an answer in the ring of responses, which has no header.
+    pub fn response(length: u32) -> Self {
+        Self {
+            start: 0,
+            length: length as usize,
+        }
+    }
+
     /// The bytes that the record takes in its ring.
     #[inline]
     pub fn span(self) -> usize {

@@ -5,6 +5,7 @@
 
 use super::{
     doorbell::Parking,
+    lease::LeaseTable,
     ring::{Head, LINE, Tail},
     sync::{AtomicU32, AtomicU64, CachePadded},
 };
@@ -12,7 +13,7 @@ use crate::{
     Status,
     provider::shm::{
         error::Violation,
-        os::{Mapping, check_file_size, file_size_limit},
+        os::{Mapping, Usage, check_file_size, file_size_limit},
     },
 };
 use std::{
@@ -41,6 +42,7 @@ pub struct Control {
     pub tails: CachePadded<[Tail; 2]>,
     pub progress: CachePadded<Progress>,
     pub flags: CachePadded<Flags>,
+    pub leases: CachePadded<LeaseTable>,
 }
 
 /// Words that change often and are read seldom.
@@ -130,7 +132,7 @@ impl Rings {
 
     pub fn create(receive_depth: u32) -> io::Result<(Self, OwnedFd)> {
         let size = Self::size_for(receive_depth)?;
-        let (mapping, descriptor) = Mapping::create(2 * size)?;
+        let (mapping, descriptor) = Mapping::create(2 * size, Usage::Rings)?;
         Ok((Self::new(mapping, receive_depth, size), descriptor))
     }
 
@@ -142,7 +144,7 @@ impl Rings {
         {
             return Err(Violation("an impossible receive depth or ring size").into());
         }
-        let mapping = Mapping::adopt(descriptor, 2 * size, false)?;
+        let mapping = Mapping::adopt(descriptor, 2 * size, Usage::Rings)?;
         Ok(Self::new(mapping, receive_depth, size))
     }
 

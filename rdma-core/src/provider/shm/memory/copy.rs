@@ -16,7 +16,7 @@ pub fn total_length(segments: &[Segment]) -> u64 {
 
 /// Calls `copy` with the address, the offset in `part`, and the length of each run of `part`.
 #[inline]
-fn for_each_run(
+pub fn for_each_run(
     segments: &[Segment],
     part: Range<usize>,
     mut copy: impl FnMut(*mut u8, usize, usize),
@@ -50,6 +50,6 @@ pub unsafe fn gather(segments: &[Segment], part: Range<usize>, target: *mut u8, 
 pub unsafe fn scatter(segments: &[Segment], part: Range<usize>, source: *const u8) {
     for_each_run(segments, part, |run, offset, length| {
         // SAFETY: the run lies in a segment and in `part`.
-        unsafe { ptr::copy_nonoverlapping(source.add(offset), run, length) }
+        unsafe { Stores::Cached.copy(source.add(offset), run, length) }
     });
 }

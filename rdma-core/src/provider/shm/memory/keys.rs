@@ -1,7 +1,8 @@
 //! The memory keys of one protection domain.
 
+use super::lease::{LeaseGuard, Lessee};
 use crate::{Access, RemoteAddress, Segment, error::invalid, provider::shm::model::SOURCE_KEY};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use std::{
     collections::HashMap,
     io,
@@ -35,6 +36,19 @@ enum Entry {
     Window(Option<Binding>),
 }
 
+impl Entry {
+    /// What it opens to the peer of `queue_pair`.
+    fn extent_for(&self, queue_pair: u64) -> Option<&Extent> {
+        match self {
+            Self::Region { extent, .. } => Some(extent),
+            Self::Window(Some(binding)) if binding.queue_pair == queue_pair => {
+                Some(&binding.extent)
+            }
+            Self::Window(_) => None,
+        }
+    }
+}
+
 struct Binding {
     extent: Extent,
     region: u32,
@@ -43,8 +57,10 @@ struct Binding {
 
 #[derive(Default)]
 pub struct KeyTable {
-    /// Peers touch memory only under this lock, so removing a key revokes it at once.
+    /// Peers touch memory only under this lock or under a lease, so removing a key revokes it at once.
     entries: RwLock<HashMap<u32, Entry>>,
+    /// By key. Changed under `entries`.
+    leases: Mutex<HashMap<u32, Vec<LeaseGuard>>>,
     removals: AtomicU64,
 }
 
@@ -84,6 +100,7 @@ impl KeyTable {
             let reason = "a memory window is still bound to it";
             return Err(io::Error::new(io::ErrorKind::ResourceBusy, reason));
         }
+        self.leases.lock().remove(&key);
         if let Some(Entry::Window(Some(binding))) = entries.remove(&key)
             && let Some(Entry::Region { windows, .. }) = entries.get_mut(&binding.region)
         {
@@ -154,15 +171,30 @@ impl KeyTable {
         touch: impl FnOnce(*mut u8) -> T,
     ) -> Option<T> {
         let entries = self.entries.read();
-        let extent = match entries.get(&target.key)? {
-            Entry::Region { extent, .. } => extent,
-            Entry::Window(Some(binding)) if binding.queue_pair == queue_pair => &binding.extent,
-            Entry::Window(_) => return None,
-        };
+        let extent = entries.get(&target.key)?.extent_for(queue_pair)?;
         let start = std::ptr::with_exposed_provenance_mut(target.address as usize);
         extent
             .allows(target.address, length as u64, access)
             .then(|| touch(start))
+    }
+
+    /// Waits for the end of every [`reach`](Self::reach) that has begun.
+    pub fn quiesce(&self) {
+        drop(self.entries.write());
+    }
+
+    /// Offers the peer of `queue_pair` a lease on `key`, under which it has just been let read.
+    pub fn lease(&self, queue_pair: u64, key: u32, lessee: &Lessee<'_>, wants: bool) {
+        let entries = self.entries.read();
+        if let Some(extent) = entries.get(&key).and_then(|own| own.extent_for(queue_pair))
+            && extent.access.contains(Access::REMOTE_READ)
+            && let Some(guard) = LeaseGuard::new(lessee, key, extent.start, extent.length, wants)
+        {
+            let mut leases = self.leases.lock();
+            let guards = leases.entry(key).or_default();
+            guards.retain(LeaseGuard::is_live);
+            guards.push(guard);
+        }
     }
 }
 

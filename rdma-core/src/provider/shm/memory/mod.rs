@@ -2,10 +2,14 @@
 
 mod copy;
 mod keys;
+mod lease;
+mod pages;
 mod region;
 mod stores;
 
-pub use copy::{Segments, gather, scatter, total_length};
+pub use copy::{Segments, for_each_run, gather, scatter, total_length};
 pub use keys::{Extent, KeyTable, LocalKeys};
+pub use lease::Lessee;
+pub use pages::SharedPages;
 pub use region::{Region, Window};
 pub use stores::{StoreTuner, Stores};

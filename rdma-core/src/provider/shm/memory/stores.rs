@@ -5,7 +5,7 @@
 //! reader, and they are three times slower. Threads move, so each ring times both now and then.
 
 use crate::{
-    memory::{load_shared, stream_shared},
+    memory::{load_shared, store_shared, stream_shared},
     provider::shm::format::RING,
 };
 use std::{
@@ -42,6 +42,8 @@ impl Stores {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
+                // For long copies the C library picks an instruction that can be very slow.
+                Self::Cached if length >= 2048 => store_shared(source, target, length),
                 Self::Cached => ptr::copy_nonoverlapping(source, target, length),
                 Self::Bypassing => stream_shared(source, target, length),
             }

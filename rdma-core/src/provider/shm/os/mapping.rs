@@ -18,6 +18,16 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    /// The creator writes, and gives back the pages that it does not need.
+    Rings,
+    /// Both processes write.
+    Doorbell,
+    /// The program's own memory, which the kernel keeps a peer from writing.
+    Region,
+}
+
 pub struct Mapping {
     pages: MmapRaw,
     file: FileId,
@@ -28,19 +38,26 @@ type FileId = (libc::dev_t, libc::ino_t);
 
 impl Mapping {
     /// Zeroed memory, and the descriptor through which a peer maps it.
-    pub fn create(size: usize) -> io::Result<(Self, OwnedFd)> {
+    pub fn create(size: usize, usage: Usage) -> io::Result<(Self, OwnedFd)> {
         check_file_size(size)?;
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let file = File::from(memfd_create(c"rdma-shm", flags)?);
+        let name = if usage == Usage::Region {
+            c"rdma-region"
+        } else {
+            c"rdma-shm"
+        };
+        let file = File::from(memfd_create(name, flags)?);
         file.set_len(size as u64)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?, &file, usage)?;
+        let mut seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        // This leaves the mapping above as the only way to write.
+        seals.set(SealFlag::F_SEAL_FUTURE_WRITE, usage == Usage::Region);
         fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?, &file)?;
         Ok((mapping, file.into()))
     }
 
     /// Maps a peer's memory.
-    pub fn adopt(descriptor: OwnedFd, size: usize, writable: bool) -> io::Result<Self> {
+    pub fn adopt(descriptor: OwnedFd, size: usize, usage: Usage) -> io::Result<Self> {
         let file = File::from(descriptor);
         if !is_sealed(&file)
             || fstatfs(&file)?.filesystem_type() != TMPFS_MAGIC
@@ -49,16 +66,19 @@ impl Mapping {
             return Err(Violation("memory that is not sealed, or has the wrong size").into());
         }
         let mut options = MmapOptions::new();
-        let pages = match writable {
+        let pages = match usage == Usage::Doorbell {
             true => options.len(size).map_raw(&file)?,
             false => options.len(size).map_raw_read_only(&file)?,
         };
-        Self::new(pages, &file)
+        Self::new(pages, &file, usage)
     }
 
-    fn new(pages: MmapRaw, file: &File) -> io::Result<Self> {
+    fn new(pages: MmapRaw, file: &File, usage: Usage) -> io::Result<Self> {
         // A huge page would make an idle ring resident. Kernels without them refuse the advice.
-        let _ = pages.advise(Advice::NoHugePage);
+        let _ = pages.advise(match usage {
+            Usage::Region => Advice::HugePage,
+            _ => Advice::NoHugePage,
+        });
         let file = identify(file)?;
         Ok(Self { pages, file })
     }
@@ -71,6 +91,20 @@ impl Mapping {
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.pages.as_mut_ptr()
+    }
+
+    /// Puts new memory on huge pages now, if it can. Most systems give shared memory none otherwise.
+    pub fn collapse(&self) {
+        const HUGE_PAGE: usize = 2 << 20;
+        const MADV_COLLAPSE: libc::c_int = 25;
+        // SAFETY: the range is the mapping, whose contents these calls do not change.
+        unsafe {
+            // The kernel passes over a stretch that has no page at all.
+            for offset in (0..self.pages.len()).step_by(HUGE_PAGE) {
+                self.start().add(offset).read_volatile();
+            }
+            libc::madvise(self.start().cast(), self.pages.len(), MADV_COLLAPSE);
+        }
     }
 
     /// Gives back the whole pages within `range`, which then read as zeros.
@@ -125,14 +159,14 @@ mod tests {
     use super::*;
 
     fn refused(descriptor: OwnedFd, size: usize) -> bool {
-        let adopted = Mapping::adopt(descriptor, size, false);
+        let adopted = Mapping::adopt(descriptor, size, Usage::Rings);
         adopted.is_err_and(|error| error.kind() == io::ErrorKind::InvalidData)
     }
 
     #[test]
     fn only_sealed_memory_of_the_right_size_is_mapped() {
-        let sealed = || Mapping::create(8192).unwrap().1;
-        assert!(Mapping::adopt(sealed(), 8192, true).is_ok());
+        let sealed = || Mapping::create(8192, Usage::Rings).unwrap().1;
+        assert!(Mapping::adopt(sealed(), 8192, Usage::Doorbell).is_ok());
         assert!(refused(sealed(), 16384));
 
         let unsealed = File::from(memfd_create(c"test", MFdFlags::MFD_CLOEXEC).unwrap());
@@ -143,13 +177,23 @@ mod tests {
 
     #[test]
     fn memory_is_recognised_only_by_its_own_descriptor() {
-        let [(mapping, own), (_, other)] = [(); 2].map(|()| Mapping::create(8192).unwrap());
+        let [(mapping, own), (_, other)] =
+            [(); 2].map(|()| Mapping::create(8192, Usage::Rings).unwrap());
         assert!(mapping.maps(&own) && !mapping.maps(&other));
     }
 
     #[test]
+    fn a_peer_can_only_read_a_region() {
+        use std::os::unix::fs::FileExt;
+        let (_mapping, descriptor) = Mapping::create(8192, Usage::Region).unwrap();
+        let file = File::from(descriptor);
+        assert!(MmapOptions::new().map_raw(&file).is_err() && file.write_at(b"x", 0).is_err());
+        assert!(Mapping::adopt(file.into(), 8192, Usage::Region).is_ok());
+    }
+
+    #[test]
     fn a_peer_cannot_shrink_it() {
-        let (_mapping, descriptor) = Mapping::create(8192).unwrap();
+        let (_mapping, descriptor) = Mapping::create(8192, Usage::Rings).unwrap();
         let error = File::from(descriptor).set_len(0).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
     }

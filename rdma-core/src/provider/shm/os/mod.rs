@@ -3,9 +3,11 @@
 mod event_loop;
 mod event_queue;
 mod mapping;
+mod process;
 pub mod socket;
 
 pub use event_loop::{EventLoop, Task, Timer};
 pub use event_queue::{EventQueue, event_fd, signal};
-pub use mapping::{Mapping, check_file_size, file_size_limit};
+pub use mapping::{Mapping, Usage, check_file_size, file_size_limit};
+pub use process::{Process, peer_of_this_user};
 pub use socket::Received;

@@ -4,6 +4,7 @@
 //! order. The connection manager uses the same steps, on the link of its handshake.
 
 use super::{
+    direct::Neighbour,
     state::{Engine, Failure, Path, PendingAttach, Phase, Qp, Target},
     wire::{Remote, Wire},
 };
@@ -85,7 +86,7 @@ impl Qp {
                     .insert(&self.queue.notifier, link.id, self.clone())
             })
             .transpose()?;
-        let place = placed.as_ref().map(|(place, _)| *place);
+        let place = placed.as_ref().map(|(place, _)| place.clone());
         let identity = self.identity(first_packet);
         let connected = (self.engine.lock()).connect(target, identity, settings, placed);
         if let (Err(_), Some(place)) = (&connected, place) {
@@ -190,13 +191,16 @@ impl Engine {
         let (rings, memory) = Rings::create(self.capacity.recv_depth)?;
         let (node, ring_size) = (&self.queue.context.node, rings.size() as u32);
         node.take_responder_resources(settings.responder_resources.into())?;
+        let cookie_address = (&raw const node.id).expose_provenance() as u64;
         let (link, to) = (target.link.clone(), target.identity.queue_pair);
         (self.phase, self.settings) = (Phase::Ready, *settings);
+        // A device that stands in for an adapter shows the peer every request.
+        self.settings.direct &= !self.model.attributes.pins_memory;
         self.path = Some(Path {
             target,
             rings: Arc::new(rings),
             receives_published: 0,
-            place: placed.as_ref().map(|(place, _)| *place),
+            place: placed.as_ref().map(|(place, _)| place.clone()),
         });
         (0..self.receives.len()).for_each(|index| self.publish_receive(index));
 
@@ -213,6 +217,9 @@ impl Engine {
                 slot: place.slot,
                 mtu: settings.mtu.bytes(),
                 rnr_timer: settings.rnr_timer,
+                responder_resources: settings.responder_resources,
+                direct: self.settings.direct,
+                cookie_address: link.own_users_pid.map_or(0, |_| cookie_address),
             };
             link.send(&Message::Attach(attach), &[Arc::new(memory), page, socket]);
         }
@@ -242,8 +249,7 @@ impl Engine {
         match *offer {
             (attach, _) if attach.from != path.target.identity => {}
             (_, Ok(remote)) => {
-                let mtu = self.settings.mtu.bytes();
-                let wire = Wire::new(path.rings.clone(), remote, link.clone(), mtu);
+                let wire = Wire::new(path.rings.clone(), remote, link.clone(), &self.settings);
                 self.wire = Some(Box::new(wire));
                 self.progress();
             }
@@ -268,15 +274,18 @@ fn map_remote(node: &Node, link: &Link, attach: Attach, passed: Received) -> io:
         return Err(Violation("an impossible doorbell slot").into());
     }
     // Within one process both ends share a mapping, since a process may have only so many.
-    let neighbour = node.queue_pair::<Qp>(attach.from.queue_pair);
-    let known = neighbour.and_then(|pair| pair.engine.lock().rings().cloned());
-    let rings = match known.filter(|rings| rings.maps(&memory)) {
-        Some(rings) => rings,
-        None => Arc::new(Rings::adopt(
-            memory,
-            attach.receive_depth.unwrap_or(0),
-            attach.ring_size as usize,
-        )?),
+    let known = node
+        .queue_pair::<Qp>(attach.from.queue_pair)
+        .and_then(|pair| {
+            let engine = pair.engine.lock();
+            let rings = engine.rings().filter(|rings| rings.maps(&memory))?;
+            let (keys, queue_pair) = (engine.memory.keys.clone(), engine.id);
+            Some((rings.clone(), Some(Neighbour { keys, queue_pair })))
+        });
+    let (depth, size) = (attach.receive_depth.unwrap_or(0), attach.ring_size as usize);
+    let (rings, neighbour) = match known {
+        Some(known) => known,
+        None => (Arc::new(Rings::adopt(memory, depth, size)?), None),
     };
     let doorbells = &mut link.users.lock().doorbells;
     let doorbell = match doorbells.get(&attach.doorbell).and_then(Weak::upgrade) {
@@ -292,5 +301,7 @@ fn map_remote(node: &Node, link: &Link, attach: Attach, passed: Received) -> io:
         attach,
         rings,
         doorbell,
+        link: link.id,
+        neighbour,
     })
 }

@@ -91,30 +91,34 @@ impl Engine {
         self.wire.as_ref().is_none_or(|wire| wire.is_idle())
     }
 
-    /// Does whatever can be done now, and says whether any bytes moved.
+    /// Does whatever can be done now, and says how many bytes moved.
     #[inline]
-    pub(super) fn progress(&mut self) -> bool {
+    pub(super) fn progress(&mut self) -> usize {
         self.drive(true)
     }
 
     /// A post need not `respond`, which keeps it away from the line that the peer writes.
     #[inline]
-    pub(super) fn drive(&mut self, respond: bool) -> bool {
+    pub(super) fn drive(&mut self, respond: bool) -> usize {
         if self.phase != Phase::Ready {
-            return false;
+            return 0;
         }
         let (outcome, moved) = match self.wire.take() {
             Some(mut wire) => {
-                let before = wire.traffic();
+                let before = wire.begin_turn();
                 let outcome = self.exchange(&mut wire, respond);
-                let moved = wire.traffic() != before;
-                if moved && wire.holds_pages() {
+                let moved = (wire.traffic() - before) as usize;
+                if moved > 0 && wire.holds_pages() {
                     self.plan_shrinking(wire.traffic());
+                }
+                match wire.is_unfinished {
+                    true => self.resume_later(),
+                    false => self.timers.unfinished = None,
                 }
                 self.wire = Some(wire);
                 (outcome, moved)
             }
-            None => (self.await_peer(), false),
+            None => (self.await_peer(), 0),
         };
         match outcome {
             Ok(()) => self.announce(),
@@ -204,6 +208,8 @@ impl Engine {
         }
         if let Some(rings) = self.rings() {
             state.store(&rings.control().flags);
+            // A peer in this process may be in the middle of a direct copy.
+            self.memory.keys.quiesce();
         }
         if let Some(wire) = &mut self.wire {
             wire.arm(Wakeup::None);

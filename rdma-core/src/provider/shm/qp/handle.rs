@@ -13,7 +13,7 @@ use crate::{
             cq::{CompletionQueue, Polled},
             error::{Violation, check_port, check_same, opaque_debug, unsupported, within},
             fabric::{Context, Handler, Link},
-            format::{Message, Wakeup},
+            format::Message,
             memory::KeyTable,
             model::{Counted, Object},
             os::Received,
@@ -112,7 +112,7 @@ impl Qp {
         // Notifying publishes the true cursors, so that is over before they are spoilt.
         wire.publish();
         wire.own.overwrite(offset, bytes);
-        wire.queue_wakeup(Wakeup::Interrupt);
+        wire.queue_wakeup(crate::provider::shm::format::Wakeup::Interrupt);
         wire.notify();
         true
     }
@@ -120,9 +120,13 @@ impl Qp {
 
 impl Polled for Qp {
     #[inline]
-    fn visit(&self) -> bool {
+    fn visit(&self) -> usize {
         let mut engine = self.engine.lock();
-        !engine.is_idle() && engine.progress()
+        if engine.is_idle() {
+            0
+        } else {
+            engine.progress()
+        }
     }
 
     fn unpark(&self) -> bool {
@@ -152,7 +156,11 @@ impl Handler for Qp {
     ) -> Result<(), Violation> {
         match message {
             Message::Attach(attach) => self.attach(link, attach, passed),
-            Message::Interrupt(_) => self.interrupt(),
+            Message::Interrupt(_) => {
+                self.interrupt();
+                self.unmap_revoked();
+            }
+            Message::Mapping { key, serial, .. } => self.map_lease(link, key, serial, passed),
             Message::Datagram(datagram) => self.deliver(&datagram),
             Message::Cm(..) => {}
         }
@@ -161,6 +169,7 @@ impl Handler for Qp {
 
     fn link_closed(&self, _link: &Link) {
         self.progress();
+        self.unmap_revoked();
     }
 }
 

@@ -5,7 +5,7 @@
 //! anyway. So they are masked while they come thick and the program is polling. The peer then only
 //! rings the doorbell, and the thread checks on a timer that the polling goes on.
 
-use super::state::{Engine, Phase, Qp, Sample, Timers};
+use super::state::{Engine, Path, Phase, Qp, Sample, Timers};
 use crate::provider::shm::{format::fence, os::Task};
 use std::{
     sync::{
@@ -42,10 +42,13 @@ impl Task for Qp {
         let mut engine = self.engine.lock();
         engine.cancel_timer();
         if engine.phase == Phase::Ready {
-            let is_polled = engine.check_polling();
+            let is_polled = engine.check_polling() | engine.check_copying();
             engine.check_size();
             if !is_polled {
                 engine.progress();
+                if engine.timers.unfinished.is_some() {
+                    engine.wake_at(Instant::now());
+                }
             }
         }
     }
@@ -104,6 +107,33 @@ impl Engine {
         self.timers.last_sample = Some(sample);
         self.publish_mask(sample);
         self.timers.masked
+    }
+
+    /// Leaves the remaining direct copies to the next poll, or to the thread if none comes.
+    pub(super) fn resume_later(&mut self) {
+        if let Some(Path {
+            rings,
+            place: Some(place),
+            ..
+        }) = &self.path
+        {
+            (place.page).mark(&rings.control().flags.parking, place.slot.into());
+        }
+        // An event without a completion makes a sleeping program poll.
+        self.unannounced = true;
+        self.timers.unfinished.get_or_insert(self.queue.scans());
+        self.wake_at(Instant::now() + CHECK_INTERVAL);
+    }
+
+    /// Says whether polls are getting on with those copies.
+    fn check_copying(&mut self) -> bool {
+        let scans = self.queue.scans();
+        let is_polled = self.timers.unfinished.is_some_and(|seen| seen != scans);
+        if is_polled {
+            self.timers.unfinished = Some(scans);
+            self.wake_at(Instant::now() + CHECK_INTERVAL);
+        }
+        is_polled
     }
 
     #[inline]

@@ -6,9 +6,11 @@
 
 mod connect;
 mod datagram;
+mod direct;
 mod engine;
 mod handle;
 mod interrupts;
+mod one_sided;
 mod post;
 mod requester;
 mod responder;

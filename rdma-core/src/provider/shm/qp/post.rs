@@ -125,6 +125,8 @@ impl Engine {
             segments: copy_segments(request.segments),
             inline: request.inline,
             copy: None,
+            direct: !request.inline && self.is_reliable(),
+            issued: 0,
             state: WorkState::Unsent,
         })
     }

@@ -1,7 +1,7 @@
 //! The send queue: putting requests in the ring, and completing them in order.
 
 use super::{
-    state::{Engine, Failure, Transmission},
+    state::{Decision, Engine, Failure, PendingRead, Transmission},
     timing::{retry_limit, rnr_limit},
     wire::{BROKEN_RECEIVE, PIECE, Wire},
     work::WorkState,
@@ -10,19 +10,13 @@ use crate::{
     Access, Status,
     provider::shm::{
         format::{HEADER, Lane, MAX_MESSAGE, RING, ResponderState, Verb, Wakeup, Words},
-        memory::{gather, scatter},
+        memory::gather,
     },
 };
 use std::time::{Duration, Instant};
 
 /// A peer's attachment passes through two threads that may be slow to run, as a packet does not.
 const LEAST_WAIT_FOR_ATTACHMENT: Duration = Duration::from_secs(1);
-
-enum Decision {
-    Go { needs_acknowledgement: bool },
-    Wait,
-    End(WorkState),
-}
 
 impl Engine {
     #[inline]
@@ -37,19 +31,27 @@ impl Engine {
         let state = wire.peer_state();
         let reachable = !silent && !gone && state == ResponderState::Open;
 
-        if self.requester.reads > 0 {
-            self.collect_responses(wire)?;
+        loop {
+            let mut goes_on = false;
+            if !self.requester.reads.is_empty() {
+                let pause =
+                    reachable && self.requester.has_unsent(&self.sends) && wire.has_turn_left();
+                goes_on = self.collect_responses(wire, pause)?;
+            }
+            goes_on |= reachable && self.transmit(wire)?;
+            wire.notify();
+            if !goes_on {
+                break;
+            }
         }
-        if reachable {
-            self.transmit(wire)?;
-        }
-        wire.notify();
         if reachable && wire.peer_state() == ResponderState::Open {
             self.requester.confirmed = wire.produced(Lane::Requests);
         }
         self.retire(wire)?;
 
-        let has_begun = self.requester.sent > 0 || self.requester.transmission.is_some();
+        let has_begun = self.requester.sent > 0
+            || self.requester.transmission.is_some()
+            || !self.requester.reads.is_empty();
         match state {
             _ if self.sends.is_empty() || self.holds_completions() => Ok(()),
             _ if reachable && self.requester.lacks_receive && self.requester.sent == 0 => {
@@ -136,19 +138,22 @@ impl Engine {
         (self.model).is_switched(|faults| &faults.hold_send_completions)
     }
 
+    /// Stops after each direct copy, so that responses are collected in between, and then says so.
     #[inline]
-    fn transmit(&mut self, wire: &mut Wire) -> Result<(), Failure> {
+    fn transmit(&mut self, wire: &mut Wire) -> Result<bool, Failure> {
         let start = wire.produced(Lane::Requests);
         while self.requester.has_unsent(&self.sends) {
             let transmission = match self.requester.transmission.take() {
                 Some(transmission) => transmission,
-                None => match self.decide(wire) {
-                    Decision::Go {
-                        needs_acknowledgement,
-                    } => Transmission {
-                        bytes: 0,
-                        needs_acknowledgement,
-                    },
+                None => match self.decide(wire)? {
+                    Decision::Go(transmission) => transmission,
+                    Decision::Copy(..) if wire.turn_is_over() => break,
+                    // The peer should be at work during the copy.
+                    Decision::Copy(..) if wire.has_unannounced() => return Ok(true),
+                    Decision::Copy(shortcut, length) => {
+                        self.copy_directly(wire, shortcut, length);
+                        return Ok(true);
+                    }
                     Decision::Wait => break,
                     Decision::End(state) => {
                         self.sends[self.requester.sent].state = state;
@@ -168,22 +173,22 @@ impl Engine {
                 break;
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Decides what becomes of the next request, and takes what it needs of the peer's.
     #[inline]
-    fn decide(&mut self, wire: &mut Wire) -> Decision {
-        let fail = |status| Decision::End(WorkState::Failed(status));
+    fn decide(&mut self, wire: &mut Wire) -> Result<Decision, Failure> {
+        let fail = |status| Ok(Decision::End(WorkState::Failed(status)));
         let (reliable, limits) = (self.is_reliable(), &self.model.attributes);
         let rnr_retries = self.rnr_retries();
         let work = &mut self.sends[self.requester.sent];
         if let WorkState::Failed(_) = work.state {
-            return Decision::Wait;
+            return Ok(Decision::Wait);
         }
         if let Some((window, region, extent)) = work.bind {
             return match self.memory.keys.bind(window, region, extent, self.id) {
-                true => Decision::End(WorkState::Done),
+                true => Ok(Decision::End(WorkState::Done)),
                 false => fail(Status::WindowBind),
             };
         }
@@ -204,37 +209,37 @@ impl Engine {
             return fail(Status::LocalOperation);
         }
 
-        if header.verb.has_response() {
-            // A probe asks only whether the peer is there, which is known without troubling it.
-            if header.length == 0 && header.key == 0 && limits.empty_reads {
-                return Decision::End(WorkState::Done);
-            }
-            if self.requester.reads == self.settings.initiator_depth {
-                return Decision::Wait;
-            }
-            header.reads = self.requester.reads + 1;
+        // A probe asks only whether the peer is there, which is known without troubling it.
+        if header.verb == Verb::Read && header.length == 0 && header.key == 0 && limits.empty_reads
+        {
+            return Ok(Decision::End(WorkState::Done));
+        }
+        if !header.takes_receive() {
+            return self.route(wire);
         }
         let mut may_fail = header.verb != Verb::Send || header.length > wire.longest;
-        if header.takes_receive() && wire.peer.attach.receive_depth.is_none() {
+        if wire.peer.attach.receive_depth.is_none() {
             header.rnr_retries = rnr_retries;
             may_fail = true;
-        } else if header.takes_receive() {
+        } else {
             let Some(room) = wire.next_receive() else {
                 if !reliable {
-                    return Decision::End(WorkState::Done);
+                    return Ok(Decision::End(WorkState::Done));
                 }
                 if !std::mem::replace(&mut self.requester.lacks_receive, true) {
                     (self.model).count(|counters| counters.receiver_not_ready += 1);
                 }
-                return Decision::Wait;
+                return Ok(Decision::Wait);
             };
             wire.use_receive();
             self.requester.lacks_receive = false;
             may_fail |= header.length > room || room == BROKEN_RECEIVE;
         }
-        Decision::Go {
+        Ok(Decision::Go(Transmission {
+            bytes: 0,
+            length: header.length,
             needs_acknowledgement: may_fail,
-        }
+        }))
     }
 
     /// Copies the next request to the ring, which was at `start` when this batch began, and says
@@ -248,7 +253,8 @@ impl Engine {
     ) -> Result<bool, Failure> {
         let reliable = self.is_reliable();
         let work = &mut self.sends[self.requester.sent];
-        let frame = work.header.request();
+        let header = work.header.part(work.issued, transmission.length);
+        let frame = header.request();
         let pending = match transmission.needs_acknowledgement {
             true => Wakeup::Interrupt,
             false => Wakeup::Doorbell,
@@ -266,7 +272,7 @@ impl Engine {
             // fits behind `skip`. The poster keeps the segments valid.
             self.requester.stores.write(length, |stores| unsafe {
                 if skip == HEADER {
-                    space.cast::<Words>().write(work.header.encode());
+                    space.cast::<Words>().write(header.encode());
                 }
                 gather(&work.segments, part, space.add(skip), stores);
             });
@@ -278,8 +284,21 @@ impl Engine {
             }
         }
         let end = wire.produced(Lane::Requests);
-        work.state = if work.header.verb.has_response() {
-            self.requester.reads += 1;
+        let requester = &mut self.requester;
+        if header.verb != Verb::Read {
+            requester.barrier = end;
+        }
+        work.state = if header.verb.has_response() {
+            requester.reads.push_back(PendingRead {
+                work: requester.retired + requester.sent as u64,
+                offset: work.issued,
+                length: header.length,
+            });
+            requester.read_bytes += header.length as usize;
+            work.issued += header.length;
+            if work.issued < work.header.length {
+                return Ok(true);
+            }
             WorkState::Response
         } else if transmission.needs_acknowledgement && reliable {
             WorkState::Acknowledged(end)
@@ -290,30 +309,6 @@ impl Engine {
         Ok(true)
     }
 
-    fn collect_responses(&mut self, wire: &mut Wire) -> Result<(), Failure> {
-        wire.refresh(Lane::Responses)?;
-        let requester = &mut self.requester;
-        let sent = self.sends.iter_mut().take(requester.sent);
-        for work in sent.filter(|work| work.state == WorkState::Response) {
-            let frame = work.header.response();
-            while requester.response_bytes < frame.span() {
-                let wanted = frame.span() - requester.response_bytes;
-                let Some((bytes, length)) = wire.peek(Lane::Responses, wanted) else {
-                    return Ok(());
-                };
-                let (_, part) = frame.payload(requester.response_bytes, length);
-                // SAFETY: `part` is no longer than the piece. The poster keeps the segments valid.
-                unsafe { scatter(&work.segments, part, bytes) };
-                wire.consume(Lane::Responses, length);
-                requester.response_bytes += length;
-            }
-            work.state = WorkState::Done;
-            requester.response_bytes = 0;
-            requester.reads -= 1;
-        }
-        Ok(())
-    }
-
     #[inline]
     fn retire(&mut self, wire: &mut Wire) -> Result<(), Failure> {
         while let Some(work) = self.sends.front()
@@ -321,6 +316,9 @@ impl Engine {
         {
             match work.state {
                 WorkState::Done => {}
+                WorkState::Response
+                    if (self.requester.reads.front())
+                        .is_none_or(|read| read.work != self.requester.retired) => {}
                 WorkState::Placed(end) if end <= self.requester.confirmed => {}
                 WorkState::Placed(end) | WorkState::Acknowledged(end)
                     if end <= wire.acknowledged()? => {}
@@ -330,6 +328,7 @@ impl Engine {
             let (id, signaled, length) = (work.id, work.signaled, work.header.length);
             self.sends.pop_front();
             self.requester.sent -= 1;
+            self.requester.retired += 1;
             self.requester.stall = None;
             self.finish_send(id, signaled, Status::Success, length);
         }

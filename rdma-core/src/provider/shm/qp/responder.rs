@@ -10,8 +10,8 @@ use crate::{
     memory::store_shared,
     provider::shm::{
         error::Violation,
-        format::{Header, LINE, Lane, RING, ResponderState, Verb, Wakeup, Words},
-        memory::scatter,
+        format::{Frame, Header, LINE, Lane, RING, ResponderState, Verb, Wakeup, Words},
+        memory::{Lessee, scatter},
     },
 };
 use std::{
@@ -53,6 +53,9 @@ impl Engine {
                         return Ok(());
                     }
                     let checked = self.check_request(wire, &header);
+                    if header.verb == Verb::Read && checked.is_ok() && wire.direct.gives_leases {
+                        self.offer_lease(wire, &header);
+                    }
                     Incoming {
                         header,
                         bytes: 0,
@@ -62,6 +65,17 @@ impl Engine {
             };
             self.take_request(wire, incoming)?;
         }
+    }
+
+    fn offer_lease(&self, wire: &mut Wire, read: &Header) {
+        let lessee = Lessee {
+            rings: &wire.own,
+            link: &wire.link,
+            queue_pair: wire.peer.attach.from.queue_pair,
+        };
+        (self.memory.keys).lease(self.id, read.key, &lessee, read.wants_lease);
+        // The peer uses it once it sees that its earlier requests have been carried out.
+        wire.publish();
     }
 
     /// Says whether a fault happened that drops the message; passes on one that ends the connection.
@@ -233,7 +247,7 @@ impl Engine {
         let Some(mut reply) = self.responder.reply.take() else {
             return Ok(true);
         };
-        let frame = reply.header.response();
+        let frame = Frame::response(reply.header.length);
         while reply.bytes < frame.span() {
             let space = wire.reserve(Lane::Responses, frame.span() - reply.bytes)?;
             let Some((space, length)) = space.filter(|_| wire.produced(Lane::Responses) < enough)

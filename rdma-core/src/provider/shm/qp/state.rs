@@ -1,10 +1,11 @@
 //! The state of a queue pair.
 
 use super::{
+    direct::Shortcut,
     shared_queue::SharedReceives,
     slots::Slots,
     wire::{Remote, Wire},
-    work::{Receive, Work},
+    work::{Receive, Work, WorkState},
 };
 use crate::{
     Capacity, LinkSettings, QueuePairType, Route, Status,
@@ -132,8 +133,13 @@ pub(super) struct Requester {
     pub sent: usize,
     /// The next request, once it is cleared to go.
     pub transmission: Option<Transmission>,
-    /// The READs and atomics that await responses, and how much of the first has come.
-    pub reads: u8,
+    /// How many requests have left the queue.
+    pub retired: u64,
+    /// Where the ring was after the last request that is not a READ.
+    pub barrier: u64,
+    /// The READs and atomics that await responses, their lengths, and how much of the first has come.
+    pub reads: VecDeque<PendingRead>,
+    pub read_bytes: usize,
     pub response_bytes: usize,
     /// The peer was open when the ring was published up to here, so it will deliver that much.
     pub confirmed: u64,
@@ -145,9 +151,30 @@ pub(super) struct Requester {
     pub stores: StoreTuner,
 }
 
+/// An atomic, or all or part of a READ.
+#[derive(Clone, Copy)]
+pub(super) struct PendingRead {
+    /// How many requests were posted before its own.
+    pub work: u64,
+    pub offset: u32,
+    pub length: u32,
+}
+
+/// What becomes of the next request.
+pub(super) enum Decision {
+    Go(Transmission),
+    /// This many of its bytes are copied directly.
+    Copy(Shortcut, u32),
+    Wait,
+    End(WorkState),
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Transmission {
+    /// How much of the record is in the ring.
     pub bytes: usize,
+    /// How much of the request the record is for.
+    pub length: u32,
     pub needs_acknowledgement: bool,
 }
 
@@ -199,6 +226,8 @@ pub(super) struct Timers {
     pub timer: Option<Timer>,
     pub last_sample: Option<Sample>,
     pub masked: bool,
+    /// While direct copies are left over: the count of scans when the thread last looked.
+    pub unfinished: Option<u64>,
     /// When to look at the size of the rings, and their traffic when that was decided.
     pub shrinking: Option<(Instant, u64)>,
 }

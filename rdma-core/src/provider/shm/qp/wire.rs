@@ -1,11 +1,16 @@
 //! The rings of both ends, and the rules for telling the peer that they have changed.
 
-use crate::provider::shm::{
-    error::Violation,
-    fabric::LinkHandle,
-    format::{
-        Attach, Consumer, LINE, Lane, Message, Producer, RESTART_INTERVAL, RemoteDoorbell,
-        ResponderState, Rings, Wakeup, fence,
+use super::direct::{Direct, Neighbour};
+use crate::{
+    LinkSettings,
+    provider::shm::{
+        cq::TURN,
+        error::Violation,
+        fabric::LinkHandle,
+        format::{
+            Attach, Consumer, LINE, Lane, Message, Producer, RESTART_INTERVAL, RemoteDoorbell,
+            ResponderState, Rings, Wakeup, fence,
+        },
     },
 };
 use std::sync::{
@@ -24,12 +29,22 @@ pub(super) struct Remote {
     pub(super) attach: Attach,
     pub(super) rings: Arc<Rings>,
     pub(super) doorbell: Arc<RemoteDoorbell>,
+    /// The link that it came on.
+    pub(super) link: u64,
+    pub(super) neighbour: Option<Neighbour>,
 }
 
 pub(super) struct Wire {
     pub(super) own: Arc<Rings>,
     pub(super) peer: Remote,
     pub(super) link: Arc<LinkHandle>,
+    pub(super) direct: Direct,
+    /// The bytes that have been copied directly.
+    pub(super) copied: u64,
+    /// The traffic at which this turn makes no more such copies.
+    turn_ends: u64,
+    /// Whether that has held one back.
+    pub(super) is_unfinished: bool,
     /// By lane.
     producers: [Producer; 2],
     consumers: [Consumer; 2],
@@ -49,9 +64,26 @@ pub(super) struct Wire {
 }
 
 impl Wire {
-    pub(super) fn new(own: Arc<Rings>, peer: Remote, link: Arc<LinkHandle>, mtu: u32) -> Self {
+    pub(super) fn new(
+        own: Arc<Rings>,
+        mut peer: Remote,
+        link: Arc<LinkHandle>,
+        settings: &LinkSettings,
+    ) -> Self {
+        let (mtu, attach) = (settings.mtu.bytes(), &peer.attach);
+        // Only the responder would notice a read depth that it cannot serve.
+        let is_direct = settings.direct
+            && attach.direct
+            && settings.initiator_depth <= attach.responder_resources;
         let lanes = [Lane::Requests, Lane::Responses];
         Self {
+            direct: match is_direct {
+                true => Direct::new(&link, attach, peer.neighbour.take()),
+                false => Direct::default(),
+            },
+            copied: 0,
+            turn_ends: 0,
+            is_unfinished: false,
             producers: lanes.map(|lane| Producer::new(own.ring_size(lane))),
             consumers: lanes.map(|lane| Consumer::new(peer.rings.ring_size(lane))),
             longest: match peer.attach.mtu == mtu {
@@ -93,7 +125,38 @@ impl Wire {
     #[inline]
     pub(super) fn traffic(&self) -> u64 {
         let consumed = self.consumers[0].position() + self.consumers[1].position();
-        consumed + self.produced(Lane::Requests) + self.produced(Lane::Responses)
+        self.copied + consumed + self.produced(Lane::Requests) + self.produced(Lane::Responses)
+    }
+
+    /// Gives the traffic so far.
+    #[inline]
+    pub(super) fn begin_turn(&mut self) -> u64 {
+        let traffic = self.traffic();
+        (self.turn_ends, self.is_unfinished) = (traffic + TURN as u64, false);
+        traffic
+    }
+
+    pub(super) fn has_turn_left(&self) -> bool {
+        self.traffic() < self.turn_ends
+    }
+
+    /// Asked before each direct copy.
+    pub(super) fn turn_is_over(&mut self) -> bool {
+        self.is_unfinished = !self.has_turn_left();
+        self.is_unfinished
+    }
+
+    /// Whether the peer's program has been serving requests itself lately.
+    pub(super) fn peer_is_polling(&self) -> bool {
+        self.peer.rings.control().flags.masked.load(Relaxed) != 0
+    }
+
+    pub(super) fn has_responses(&self) -> bool {
+        !self.consumers[1].is_drained(self.peer.rings.tail(Lane::Responses))
+    }
+
+    pub(super) fn has_unannounced(&self) -> bool {
+        self.pending != Wakeup::None
     }
 
     #[inline]

@@ -43,6 +43,10 @@ pub(super) struct Work {
     pub inline: bool,
     /// Holds the inline data of a request that outlasts its post.
     pub copy: Option<Vec<u8>>,
+    /// Whether it may be carried out by direct copies.
+    pub direct: bool,
+    /// How many of its bytes have been copied that way, or asked for by a part of a READ.
+    pub issued: u32,
     pub state: WorkState,
 }
 
@@ -54,6 +58,7 @@ pub(super) enum WorkState {
     Placed(u64),
     /// To be carried out by the peer, up to this position.
     Acknowledged(u64),
+    /// The responses to those of its parts that went through the ring.
     Response,
     Done,
     /// Its turn to fail.

@@ -1,0 +1,80 @@
+//! Reading the memory of another process, where the kernel allows that as things stand.
+//!
+//! Nothing here writes to another process. A writer that is stopped between its check of a key and
+//! its system call would write after the key's owner had freed the memory, or to whichever process
+//! had the pid by then. A reader can check afterwards, and throw away what it got.
+
+use nix::{
+    sys::socket::{getsockopt, sockopt::PeerCredentials},
+    unistd::geteuid,
+};
+use std::{os::fd::OwnedFd, ptr};
+
+/// Every user that this namespace has no name for appears as this one.
+const OVERFLOW_UID: u32 = 65534;
+
+/// The pid at the other end of `socket`, if it is this user's; 0 if it is in another pid namespace.
+pub fn peer_of_this_user(socket: &OwnedFd) -> Option<libc::pid_t> {
+    let peer = getsockopt(socket, PeerCredentials).ok()?;
+    (peer.uid() == geteuid().as_raw() && peer.uid() != OVERFLOW_UID).then(|| peer.pid())
+}
+
+/// A process, known by a random word in its memory, since a pid can pass to another.
+#[derive(Clone, Copy)]
+pub struct Process {
+    pub pid: libc::pid_t,
+    pub cookie: u64,
+    pub cookie_address: u64,
+}
+
+impl Process {
+    /// Copies `length` bytes from `address`, and says whether all came, and from this very process.
+    ///
+    /// # Safety
+    /// `length` bytes at `target` must be writable.
+    pub unsafe fn read(&self, address: u64, target: *mut u8, length: usize) -> bool {
+        let mut cookie = !self.cookie;
+        let run = |start: *mut u8, iov_len| libc::iovec {
+            iov_base: start.cast(),
+            iov_len,
+        };
+        let foreign = |address: u64| ptr::without_provenance_mut(address as usize);
+        // One call reads one address space.
+        let local = [run((&raw mut cookie).cast(), 8), run(target, length)];
+        let remote = [
+            run(foreign(self.cookie_address), 8),
+            run(foreign(address), length),
+        ];
+        // SAFETY: both local runs are writable, and the kernel checks the others.
+        let read =
+            unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        read == 8 + length as isize && cookie == self.cookie
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_without_the_cookie_is_not_the_peer() {
+        let (word, bytes, mut copy) = (77_u64, *b"pages", [0; 5]);
+        let mut read = |cookie| {
+            let process = Process {
+                pid: std::process::id() as _,
+                cookie,
+                cookie_address: (&raw const word).expose_provenance() as u64,
+            };
+            // SAFETY: the copy has that length.
+            unsafe {
+                process.read(
+                    bytes.as_ptr().expose_provenance() as u64,
+                    copy.as_mut_ptr(),
+                    5,
+                )
+            }
+        };
+        assert!(!read(78) && read(77));
+        assert_eq!(copy, bytes);
+    }
+}

@@ -1,0 +1,161 @@
+//! The requester's choice between the rings and a direct copy, and its collection of responses.
+//!
+//! A copy from a mapping, or within one process, is the cheapest, and is made whenever it can be.
+//! A copy by the kernel is often slower than one out of a ring. So a READ that could use it is cut
+//! into parts: a peer whose program is polling is kept busy with some, and this end fetches others
+//! only in the time that it would spend waiting.
+
+use super::{
+    direct::Shortcut,
+    state::{Decision, Engine, Failure, Qp, Transmission},
+    wire::{PIECE, Wire},
+    work::WorkState,
+};
+use crate::provider::shm::{
+    fabric::Link,
+    format::{Frame, Lane, Verb},
+    memory::scatter,
+    os::{Mapping, Received, Usage},
+};
+
+/// The most that is copied at once, and so under the lock of a neighbour's keys.
+const PART: u32 = 128 << 10;
+/// The bytes of such parts that are asked of the peer at a time.
+const WINDOW: usize = 384 << 10;
+
+impl Engine {
+    /// How the next request goes on, if it is a READ, an atomic or a plain WRITE.
+    #[inline]
+    pub(super) fn route(&mut self, wire: &mut Wire) -> Result<Decision, Failure> {
+        let (requester, work) = (&self.requester, &mut self.sends[self.requester.sent]);
+        let is_write = work.header.verb == Verb::Write;
+        let header = &mut work.header;
+        let left = header.length - work.issued;
+        let may_skip_rings =
+            work.direct && !header.verb.is_atomic() && header.length <= wire.longest;
+
+        header.wants_lease = may_skip_rings && wire.direct.wants_lease(header);
+        let has_room = requester.reads.len() < self.settings.initiator_depth.into()
+            && !(header.wants_lease && requester.read_bytes >= WINDOW);
+        if may_skip_rings
+            && let Some(shortcut) = wire.direct.shortcut(&wire.peer.rings, header)
+            && !(matches!(shortcut, Shortcut::Process(..)) && wire.peer_is_polling() && (has_room || wire.has_responses()))
+            // It must come after everything that it could be told apart from.
+            && !(is_write && !requester.reads.is_empty())
+            && requester.barrier <= wire.acknowledged()?
+        {
+            return Ok(Decision::Copy(shortcut, left.min(PART)));
+        }
+        if is_write {
+            work.issued = 0;
+        } else if has_room {
+            header.reads = requester.reads.len() as u8 + 1;
+        } else {
+            return Ok(Decision::Wait);
+        }
+        Ok(Decision::Go(Transmission {
+            bytes: 0,
+            length: if header.wants_lease {
+                left.min(PART)
+            } else {
+                header.length - work.issued
+            },
+            needs_acknowledgement: true,
+        }))
+    }
+
+    /// Carries out `length` more bytes of the next request.
+    pub(super) fn copy_directly(&mut self, wire: &mut Wire, shortcut: Shortcut, length: u32) {
+        let work = &mut self.sends[self.requester.sent];
+        let part = work.issued as usize..(work.issued + length) as usize;
+        // SAFETY: the shortcut is this request's, and the poster keeps the segments valid.
+        work.direct = unsafe {
+            (wire.direct).copy(
+                shortcut,
+                &wire.peer.rings,
+                &work.header,
+                &work.segments,
+                part,
+            )
+        };
+        wire.copied += u64::from(length);
+        if work.direct {
+            work.issued += length;
+            if work.issued == work.header.length {
+                work.state = WorkState::Response;
+                self.requester.sent += 1;
+            }
+        }
+    }
+
+    /// If it may `pause`, it stops after each long response and says so. The peer can then be asked
+    /// for more before it runs out of work.
+    pub(super) fn collect_responses(
+        &mut self,
+        wire: &mut Wire,
+        pause: bool,
+    ) -> Result<bool, Failure> {
+        wire.refresh(Lane::Responses)?;
+        let requester = &mut self.requester;
+        while let Some(&read) = requester.reads.front() {
+            let work = &self.sends[(read.work - requester.retired) as usize];
+            let (frame, offset) = (Frame::response(read.length), read.offset as usize);
+            while requester.response_bytes < frame.span() {
+                let wanted = frame.span() - requester.response_bytes;
+                let Some((bytes, length)) = wire.peek(Lane::Responses, wanted) else {
+                    return Ok(false);
+                };
+                let (_, part) = frame.payload(requester.response_bytes, length);
+                // SAFETY: `part` is no longer than the piece. The poster keeps the segments valid.
+                unsafe {
+                    scatter(
+                        &work.segments,
+                        offset + part.start..offset + part.end,
+                        bytes,
+                    )
+                };
+                wire.consume(Lane::Responses, length);
+                requester.response_bytes += length;
+            }
+            requester.response_bytes = 0;
+            requester.read_bytes -= read.length as usize;
+            requester.reads.pop_front();
+            if pause && read.length as usize >= PIECE / 2 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Qp {
+    /// Maps the memory of a lease that the peer has published.
+    pub(super) fn map_lease(&self, link: &Link, key: u32, serial: u64, mut passed: Received) {
+        let lease = self.engine.lock().wire.as_ref().and_then(|wire| {
+            let is_peer = wire.peer.link == link.id && wire.direct.gives_leases;
+            let lease = wire.peer.rings.control().leases.find(key);
+            lease.filter(|lease| is_peer && lease.serial == serial)
+        });
+        let (Some(lease), Some(file)) = (lease, passed.descriptors.pop()) else {
+            return;
+        };
+        let length = lease.length.try_into().unwrap_or(0);
+        // Mapping and unmapping are slow, and polls need the lock.
+        match Mapping::adopt(file, length, Usage::Region) {
+            Ok(mapping) => {
+                let _stale = self.engine.lock().wire.as_mut().map(|wire| {
+                    let stale =
+                        (wire.direct).take_stale_mappings(&wire.peer.rings, Some(lease.slot));
+                    wire.direct.add_mapping(lease, mapping);
+                    stale
+                });
+            }
+            Err(error) => tracing::debug!(%error, "cannot map the memory of a peer"),
+        }
+    }
+
+    pub(super) fn unmap_revoked(&self) {
+        let _stale = (self.engine.lock().wire.as_mut())
+            .map(|wire| wire.direct.take_stale_mappings(&wire.peer.rings, None));
+    }
+}

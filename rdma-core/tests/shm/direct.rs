@@ -1,0 +1,427 @@
+//! READs that the requester carries out by itself. A READ that completes while the owner of the
+//! memory is stopped can only have been one of those.
+
+use crate::{processes::Process, *};
+use nix::unistd::{Uid, geteuid, setuid};
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+};
+
+/// More than one turn of copying.
+const SIZE: usize = 4 << 20;
+const PAGE: usize = 32 << 10;
+const REVOKE: Operation = SEND;
+/// What the owner writes once the key is revoked. No pattern has it.
+const SECRET: u8 = 0xff;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Memory {
+    /// A window over all of some [`Pages`].
+    Whole,
+    /// A window over all of them but the last byte.
+    Part,
+    Heap,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Willing,
+    SwitchedOff,
+    /// Its reader has the setting off.
+    Unwanted,
+    AnotherUser,
+    /// The kernel lets only privileged processes read it.
+    Undumpable,
+}
+
+struct Reader {
+    owner: Process,
+    end: End,
+    sink: MemoryRegion,
+    source: RemoteAddress,
+}
+
+fn become_a_user() {
+    if geteuid().is_root() {
+        setuid(Uid::from_raw(4242)).unwrap();
+        nix::sys::prctl::set_dumpable(true).unwrap();
+    }
+}
+
+/// Shares memory, revokes it at the reader's first message, overwrites it, and says so.
+fn own(plan: &Plan, address: &str, memory: Memory) -> ! {
+    let end = plan.call(address.parse().unwrap());
+    (1..=2).for_each(|id| end.receive(id, &[]));
+    plan.establish(&end);
+    let (domain, mut heap) = (&end.host.domain, vec![0; SIZE]);
+    let pages = Pages::new(SIZE, &[end.host.device.provider().clone()]).unwrap();
+    let (start, access) = match memory {
+        Memory::Heap => (heap.as_mut_ptr(), Access::REMOTE_READ),
+        _ => (pages.as_ptr(), Access::LOCAL_WRITE | Access::BIND_WINDOW),
+    };
+    // SAFETY: the process exits before the memory is freed.
+    let region = unsafe { MemoryRegion::borrow(domain, start, SIZE, access) }.unwrap();
+    region.copy_in(0, &pattern(0, SIZE)).unwrap();
+    let window = (memory != Memory::Heap).then(|| {
+        let length = SIZE - usize::from(memory == Memory::Part);
+        let window = MemoryWindow::new(domain).unwrap().over(0..length);
+        let (region, access) = (&region, Access::REMOTE_READ);
+        end.run(
+            Operation::Bind {
+                window: &window,
+                region,
+                access,
+            },
+            &[],
+        );
+        window
+    });
+    let key = window
+        .as_ref()
+        .map_or(region.remote_key(), MemoryWindow::remote_key);
+    let token = [start.addr() as u64, key.into()].map(u64::to_ne_bytes);
+    end.run(SEND, &[end.fill(0, token.as_flattened())]);
+
+    // Asleep, so that it is the service thread that answers READs.
+    let queue = &end.host.queue;
+    while queue.arm().is_ok() && end.host.try_completion().is_none() {
+        when_readable(&end.host.channel, "the order", || {
+            end.host.channel.next_event().ok()
+        });
+    }
+    drop((window, region));
+    // SAFETY: the memory is this process's again.
+    unsafe { start.write_bytes(SECRET, SIZE) };
+    let _ = end.try_post(SEND, &[]);
+    processes::wait_for_parent(&end);
+    std::process::exit(0)
+}
+
+impl Reader {
+    /// Starts the owner. A test that makes several gives each another pair of arguments.
+    fn of(memory: Memory, owner: Owner) -> Option<Self> {
+        let case = format!("{} {} ", memory as u8, owner as u8);
+        let plan = |direct| {
+            let mut plan = plan("shm");
+            (plan.link.initiator_depth, plan.link.responder_resources) = (8, 8);
+            plan.link.direct = direct;
+            plan
+        };
+        if let Some(argument) = child_argument().filter(|own| own != "alone") {
+            if argument != case {
+                return None;
+            }
+            let address = &std::io::stdin().lines().next().unwrap().unwrap();
+            match owner {
+                Owner::AnotherUser => become_a_user(),
+                Owner::Undumpable => {
+                    become_a_user();
+                    nix::sys::prctl::set_dumpable(false).unwrap();
+                }
+                _ => {}
+            }
+            own(&plan(owner != Owner::SwitchedOff), address, memory);
+        }
+        let (is_wanted, is_protected) = (owner != Owner::Unwanted, owner == Owner::Undumpable);
+        let mut owner = Process::start(&case);
+        if is_protected {
+            // Root could read it all the same.
+            become_a_user();
+        }
+        let plan = plan(is_wanted);
+        let listener = plan.listen();
+        owner.tell(&listener.address().to_string());
+        let end = plan.prepare(listener.request().0);
+        (1..=2).for_each(|id| end.receive(id, &[end.segment(0, 16)]));
+        plan.accept(&end).unwrap();
+        end.succeeds(1);
+        let word = |at| u64::from_ne_bytes(end.bytes(at, 8).try_into().unwrap());
+        let source = RemoteAddress {
+            address: word(0),
+            key: word(8) as u32,
+        };
+        let sink = end.host.region(SIZE, Access::LOCAL_WRITE);
+        let reader = Self {
+            owner,
+            end,
+            sink,
+            source,
+        };
+        // The first READ under a key always asks the owner.
+        reader.fetch(0, PAGE);
+        Some(reader)
+    }
+
+    fn post(&self, offset: usize, length: usize) {
+        self.sink.copy_in(0, &vec![0; length]).unwrap();
+        let mut source = self.source;
+        source.address += offset as u64;
+        self.end.post(
+            9,
+            read(source),
+            &[self.sink.segment(0, length as u32).unwrap()],
+        );
+    }
+
+    #[track_caller]
+    fn check(&self, offset: usize, length: usize) {
+        self.end.succeeds(9);
+        let expected = &pattern(0, offset % 251 + length)[offset % 251..];
+        assert!(contents(&self.sink, 0, length) == expected);
+    }
+
+    #[track_caller]
+    fn fetch(&self, offset: usize, length: usize) {
+        self.post(offset, length);
+        self.check(offset, length);
+    }
+
+    /// Stops the owner, once it no longer counts as polling.
+    fn stop_owner(&self) {
+        thread::sleep(MOMENT);
+        self.owner.stop();
+    }
+
+    #[track_caller]
+    fn assert_needs_the_owner(&self) {
+        self.fetch(5, SIZE - 6);
+        self.stop_owner();
+        self.post(PAGE, PAGE);
+        thread::sleep(MOMENT);
+        assert!(self.end.host.try_completion().is_none());
+        assert_eq!(mappings(), 0);
+        self.owner.resume();
+        self.check(PAGE, PAGE);
+    }
+
+    fn await_mapping(&self) {
+        eventually("the mapping", || (mappings() == 1).then_some(()));
+        // The thread that has made it is about to hand it over.
+        thread::sleep(MOMENT);
+    }
+}
+
+/// How many regions of other processes this one has mapped.
+fn mappings() -> usize {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let regions = maps
+        .lines()
+        .filter(|line| line.contains("memfd:rdma-region"));
+    regions
+        .inspect(|line| assert!(line.contains(" r--s "), "{line}"))
+        .count()
+}
+
+/// Whether the kernel lets a process read its child, which Yama's stricter modes do not.
+fn may_read_children() -> bool {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    scope.map_or(true, |scope| matches!(scope.trim(), "0" | "1"))
+}
+
+#[test]
+fn a_whole_region_is_mapped_for_reading_until_it_is_revoked() {
+    in_own_process(|| {
+        let reader = Reader::of(Memory::Whole, Owner::Willing).unwrap();
+        reader.await_mapping();
+        reader.stop_owner();
+        for (offset, length) in [(SIZE - 1, 1), (7, PAGE), (0, SIZE)] {
+            reader.fetch(offset, length);
+        }
+        reader.owner.resume();
+        reader.end.run(REVOKE, &[]);
+        reader.end.succeeds(2);
+        eventually("the unmapping", || (mappings() == 0).then_some(()));
+    });
+}
+
+#[test]
+fn other_memory_is_read_through_the_kernel_and_never_mapped() {
+    in_own_process(|| {
+        for memory in [Memory::Part, Memory::Heap] {
+            let Some(reader) = Reader::of(memory, Owner::Willing) else {
+                continue;
+            };
+            if !may_read_children() {
+                reader.assert_needs_the_owner();
+                continue;
+            }
+            reader.stop_owner();
+            reader.fetch(7, PAGE);
+            reader.fetch(0, SIZE - 1);
+            assert_eq!(mappings(), 0);
+        }
+    });
+}
+
+#[test]
+fn a_revoked_key_and_a_range_beyond_a_lease_are_refused() {
+    for memory in [Memory::Whole, Memory::Part, Memory::Heap] {
+        let Some(reader) = Reader::of(memory, Owner::Willing) else {
+            continue;
+        };
+        reader.end.run(REVOKE, &[]);
+        reader.end.succeeds(2);
+        reader.post(0, PAGE);
+        reader.end.fails(9, Status::RemoteAccess);
+        assert!(contents(&reader.sink, 0, PAGE) == [0; PAGE]);
+
+        let reader = Reader::of(memory, Owner::Willing).unwrap();
+        reader.post(SIZE - PAGE + usize::from(memory != Memory::Part), PAGE);
+        reader.end.fails(9, Status::RemoteAccess);
+    }
+}
+
+#[test]
+fn a_read_that_races_with_revocation_gets_nothing_from_after_it() {
+    for memory in [Memory::Whole, Memory::Heap].repeat(3) {
+        let Some(reader) = Reader::of(memory, Owner::Willing) else {
+            continue;
+        };
+        let segments = [reader.sink.segment(0, SIZE as u32).unwrap()];
+        reader.end.post(0, REVOKE, &[]);
+        let refusal = eventually("the refusal", || {
+            reader.end.post(9, read(reader.source), &segments);
+            let is_read = |own: &Completion| own.id == 9;
+            let status = eventually("the READ", || {
+                reader.end.host.try_completion().filter(is_read)
+            })
+            .status;
+            assert!(
+                !contents(&reader.sink, 0, SIZE).contains(&SECRET),
+                "{status:?}"
+            );
+            (status != Status::Success).then_some(status)
+        });
+        assert_eq!(refusal, Status::RemoteAccess);
+    }
+}
+
+#[test]
+fn the_setting_at_either_end_turns_both_shortcuts_off() {
+    in_own_process(|| {
+        for owner in [Owner::SwitchedOff, Owner::Unwanted] {
+            Reader::of(Memory::Whole, owner).inspect(|reader| reader.assert_needs_the_owner());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn as_root_another_user_gets_no_shortcut() {
+    assert!(geteuid().is_root());
+    in_own_process(|| {
+        Reader::of(Memory::Whole, Owner::AnotherUser)
+            .unwrap()
+            .assert_needs_the_owner()
+    });
+}
+
+#[test]
+fn a_process_that_the_kernel_protects_is_read_through_the_rings() {
+    in_own_process(|| {
+        Reader::of(Memory::Heap, Owner::Undumpable)
+            .unwrap()
+            .assert_needs_the_owner();
+    });
+}
+
+#[test]
+fn a_killed_owner_fails_the_next_read() {
+    for memory in [Memory::Whole, Memory::Heap] {
+        let Some(Reader {
+            owner,
+            end,
+            sink,
+            source,
+        }) = Reader::of(memory, Owner::Willing)
+        else {
+            continue;
+        };
+        drop(owner);
+        expect_event!(end.cm(), CmEventKind::Established);
+        expect_event!(end.cm(), CmEventKind::Disconnected);
+        end.post(9, read(source), &[sink.segment(0, PAGE as u32).unwrap()]);
+        end.fails(9, Status::Flushed);
+    }
+}
+
+#[test]
+fn a_file_size_limit_leaves_pages_private() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    in_own_process(|| {
+        let (_, hard) = getrlimit(Resource::RLIMIT_FSIZE).unwrap();
+        setrlimit(Resource::RLIMIT_FSIZE, 100 << 10, hard).unwrap();
+        let _pages = Pages::new(SIZE, &[Provider::of_device("shm").unwrap()]).unwrap();
+        assert_eq!(mappings(), 0);
+    });
+}
+
+fn open_region(end: &End, seed: u64) -> (MemoryRegion, [Segment; 1]) {
+    let region = end.host.region(SIZE, Access::all());
+    region.copy_in(0, &pattern(seed, SIZE)).unwrap();
+    let segments = [region.segment(0, SIZE as u32).unwrap()];
+    (region, segments)
+}
+
+#[test]
+fn within_a_process_copies_skip_the_rings_and_go_on_without_polls() {
+    in_own_process(|| {
+        let (_device, client, server) = plain_pair();
+        client.exchange(&server, 8);
+        let ((_source, source), (target, _)) = (open_region(&client, 1), open_region(&server, 2));
+        let (sink, room) = open_region(&client, 3);
+        let (before, _) = shared_memory();
+        client.post(1, write(remote(&target, 0)), &source);
+        client.post(2, read(remote(&target, 0)), &room);
+        let expected = pattern(1, SIZE);
+        eventually("the copies", || {
+            (contents(&sink, SIZE - 8, 8) == expected[SIZE - 8..]).then_some(())
+        });
+        assert!(shared_memory().0 < before + (256 << 10));
+        (1..=2).for_each(|id| _ = client.succeeds(id));
+        assert!(contents(&sink, 0, SIZE) == expected);
+    });
+}
+
+#[test]
+fn a_direct_read_comes_after_the_send_before_it() {
+    let (_device, client, server) = plain_pair();
+    server.receive(1, &[server.segment(0, PAGE)]);
+    client.run(SEND, &[client.fill(0, &pattern(1, PAGE))]);
+    client.run(read(server.remote(0)), &[client.segment(PAGE, PAGE)]);
+    assert!(client.bytes(PAGE, PAGE) == pattern(1, PAGE));
+}
+
+#[test]
+fn within_a_process_nothing_is_written_once_the_key_or_the_queue_pair_has_gone() {
+    for deregisters in [true, false] {
+        let (_device, client, server) = pair_on(Profile::new(), |plan| plan.link.ack_timeout = 8);
+        let ((_source, source), (memory, _)) = (open_region(&client, 1), open_region(&server, 2));
+        // SAFETY: `memory` outlives it.
+        let open = unsafe {
+            MemoryRegion::borrow(&server.host.domain, memory.as_ptr(), SIZE, Access::all())
+        }
+        .unwrap();
+        let (target, is_writing) = (remote(&open, 0), AtomicBool::new(false));
+        let zeros = vec![0; SIZE];
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                client.post(1, write(target), &source);
+                while client.host.completion().status == Status::Success {
+                    client.post(1, write(target), &source);
+                    is_writing.store(true, SeqCst);
+                }
+            });
+            eventually("a WRITE", || is_writing.load(SeqCst).then_some(()));
+            match deregisters {
+                true => drop(open),
+                false => server.queue_pair.set_error().unwrap(),
+            }
+            memory.copy_in(0, &zeros).unwrap();
+            drop(server);
+        });
+        assert!(contents(&memory, 0, SIZE) == zeros);
+    }
+}
