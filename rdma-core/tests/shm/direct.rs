@@ -178,16 +178,10 @@ impl Reader {
         self.check(offset, length);
     }
 
-    /// Stops the owner, once it no longer counts as polling.
-    fn stop_owner(&self) {
-        thread::sleep(MOMENT);
-        self.owner.stop();
-    }
-
     #[track_caller]
     fn assert_needs_the_owner(&self) {
         self.fetch(5, SIZE - 6);
-        self.stop_owner();
+        self.owner.stop();
         self.post(PAGE, PAGE);
         thread::sleep(MOMENT);
         assert!(self.end.host.try_completion().is_none());
@@ -198,8 +192,8 @@ impl Reader {
 
     fn await_mapping(&self) {
         eventually("the mapping", || (mappings() == 1).then_some(()));
-        // The thread that has made it is about to hand it over.
-        thread::sleep(MOMENT);
+        // The service thread has handed it over by the time that it has run a handshake.
+        plan("shm").connect(&plan("shm"));
     }
 }
 
@@ -225,7 +219,7 @@ fn a_whole_region_is_mapped_for_reading_until_it_is_revoked() {
     in_own_process(|| {
         let reader = Reader::of(Memory::Whole, Owner::Willing).unwrap();
         reader.await_mapping();
-        reader.stop_owner();
+        reader.owner.stop();
         for (offset, length) in [(SIZE - 1, 1), (7, PAGE), (0, SIZE)] {
             reader.fetch(offset, length);
         }
@@ -247,7 +241,7 @@ fn other_memory_is_read_through_the_kernel_and_never_mapped() {
                 reader.assert_needs_the_owner();
                 continue;
             }
-            reader.stop_owner();
+            reader.owner.stop();
             reader.fetch(7, PAGE);
             reader.fetch(0, SIZE - 1);
             assert_eq!(mappings(), 0);
@@ -383,6 +377,26 @@ fn within_a_process_copies_skip_the_rings_and_go_on_without_polls() {
         (1..=2).for_each(|id| _ = client.succeeds(id));
         assert!(contents(&sink, 0, SIZE) == expected);
     });
+}
+
+#[test]
+fn a_sleeper_loses_no_wake_up_over_copies_that_take_many_turns() {
+    let (_device, client, server) = plain_pair();
+    client.exchange(&server, 8);
+    let (source, (_sink, room)) = (open_region(&server, 1).0, open_region(&client, 2));
+    let (host, mut finished) = (&client.host, 0);
+    let reads = [1, 2, 3].map(|id| SendRequest::new(id, read(remote(&source, 0)), &room));
+    client.post_all(&reads).unwrap();
+    while finished < 3 {
+        host.queue.arm().unwrap();
+        match host.try_completion() {
+            Some(done) => {
+                finished += 1;
+                assert_eq!((done.id, done.status), (finished, Status::Success));
+            }
+            None => _ = when_readable(&host.channel, "an event", || host.channel.next_event().ok()),
+        }
+    }
 }
 
 #[test]

@@ -105,7 +105,8 @@ impl Engine {
         }
         let (outcome, moved) = match self.wire.take() {
             Some(mut wire) => {
-                let before = wire.begin_turn();
+                let before = wire.traffic();
+                wire.begin_turn();
                 let outcome = self.exchange(&mut wire, respond);
                 let moved = (wire.traffic() - before) as usize;
                 if moved > 0 && wire.holds_pages() {

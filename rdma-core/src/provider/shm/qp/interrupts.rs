@@ -109,7 +109,7 @@ impl Engine {
         self.timers.masked
     }
 
-    /// Leaves the remaining direct copies to the next poll, or to the thread if none comes.
+    /// Leaves the remaining copies to the next poll, or to the thread if none comes.
     pub(super) fn resume_later(&mut self) {
         if let Some(Path {
             rings,

@@ -41,7 +41,7 @@ impl Engine {
             && let Some(shortcut) = wire.direct.shortcut(&wire.peer.rings, header)
             && !(matches!(shortcut, Shortcut::Process(..)) && wire.peer_is_polling() && (has_room || wire.has_responses()))
             // It must come after everything that it could be told apart from.
-            && !(is_write && !requester.reads.is_empty())
+            && (!is_write || requester.reads.is_empty())
             && requester.barrier <= wire.acknowledged()?
         {
             return Ok(Decision::Copy(shortcut, left.min(PART)));

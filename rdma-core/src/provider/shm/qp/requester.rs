@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Access, Status,
     provider::shm::{
-        format::{HEADER, Lane, MAX_MESSAGE, RING, ResponderState, Verb, Wakeup, Words},
+        format::{HEADER, Lane, MAX_MESSAGE, ResponderState, Verb, Wakeup, Words},
         memory::gather,
     },
 };
@@ -263,7 +263,7 @@ impl Engine {
             let space = wire.reserve(Lane::Requests, frame.span() - transmission.bytes)?;
             let written = (wire.produced(Lane::Requests) - start) as usize;
             // A consumer that keeps up must not keep the caller here.
-            let Some((space, length)) = space.filter(|_| written < RING) else {
+            let Some((space, length)) = space.filter(|_| !wire.turn_is_over()) else {
                 self.requester.transmission = Some(transmission);
                 return Ok(false);
             };

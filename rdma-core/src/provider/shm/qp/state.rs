@@ -226,7 +226,7 @@ pub(super) struct Timers {
     pub timer: Option<Timer>,
     pub last_sample: Option<Sample>,
     pub masked: bool,
-    /// While direct copies are left over: the count of scans when the thread last looked.
+    /// While copies are left over: the count of scans when the thread last looked.
     pub unfinished: Option<u64>,
     /// When to look at the size of the rings, and their traffic when that was decided.
     pub shrinking: Option<(Instant, u64)>,

@@ -41,9 +41,9 @@ pub(super) struct Wire {
     pub(super) direct: Direct,
     /// The bytes that have been copied directly.
     pub(super) copied: u64,
-    /// The traffic at which this turn makes no more such copies.
+    /// Where [`Self::requested`] ends this turn.
     turn_ends: u64,
-    /// Whether that has held one back.
+    /// Whether that has held a copy back.
     pub(super) is_unfinished: bool,
     /// By lane.
     producers: [Producer; 2],
@@ -128,19 +128,24 @@ impl Wire {
         self.copied + consumed + self.produced(Lane::Requests) + self.produced(Lane::Responses)
     }
 
-    /// Gives the traffic so far.
+    /// The part of that which is for this end's own requests.
     #[inline]
-    pub(super) fn begin_turn(&mut self) -> u64 {
-        let traffic = self.traffic();
-        (self.turn_ends, self.is_unfinished) = (traffic + TURN as u64, false);
-        traffic
+    fn requested(&self) -> u64 {
+        self.copied + self.produced(Lane::Requests) + self.consumers[1].position()
     }
 
+    #[inline]
+    pub(super) fn begin_turn(&mut self) {
+        (self.turn_ends, self.is_unfinished) = (self.requested() + TURN as u64, false);
+    }
+
+    #[inline]
     pub(super) fn has_turn_left(&self) -> bool {
-        self.traffic() < self.turn_ends
+        self.requested() < self.turn_ends
     }
 
-    /// Asked before each direct copy.
+    /// Asked before each copy of a request's bytes, which is left for later if so.
+    #[inline]
     pub(super) fn turn_is_over(&mut self) -> bool {
         self.is_unfinished = !self.has_turn_left();
         self.is_unfinished
