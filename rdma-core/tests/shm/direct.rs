@@ -2,10 +2,16 @@
 //! memory is stopped can only have been one of those.
 
 use crate::{processes::Process, *};
-use nix::unistd::{Uid, geteuid, setuid};
+use nix::{
+    sys::signal::{SigHandler, Signal, raise, signal},
+    unistd::{Uid, geteuid, setuid},
+};
 use std::{
     fs,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     thread,
 };
 
@@ -34,6 +40,8 @@ enum Owner {
     AnotherUser,
     /// The kernel lets only privileged processes read it.
     Undumpable,
+    /// It revokes when it is resumed, and stops itself before and after.
+    Stepping,
 }
 
 struct Reader {
@@ -51,7 +59,7 @@ fn become_a_user() {
 }
 
 /// Shares memory, revokes it at the reader's first message, overwrites it, and says so.
-fn own(plan: &Plan, address: &str, memory: Memory) -> ! {
+fn own(plan: &Plan, address: &str, memory: Memory, steps: bool) -> ! {
     let end = plan.call(address.parse().unwrap());
     (1..=2).for_each(|id| end.receive(id, &[]));
     plan.establish(&end);
@@ -91,9 +99,12 @@ fn own(plan: &Plan, address: &str, memory: Memory) -> ! {
             end.host.channel.next_event().ok()
         });
     }
+    let step = || steps.then(|| raise(Signal::SIGSTOP).unwrap());
+    step();
     drop((window, region));
     // SAFETY: the memory is this process's again.
     unsafe { start.write_bytes(SECRET, SIZE) };
+    step();
     let _ = end.try_post(SEND, &[]);
     processes::wait_for_parent(&end);
     std::process::exit(0)
@@ -122,7 +133,12 @@ impl Reader {
                 }
                 _ => {}
             }
-            own(&plan(owner != Owner::SwitchedOff), address, memory);
+            own(
+                &plan(owner != Owner::SwitchedOff),
+                address,
+                memory,
+                owner == Owner::Stepping,
+            );
         }
         let (is_wanted, is_protected) = (owner != Owner::Unwanted, owner == Owner::Undumpable);
         let mut owner = Process::start(&case);
@@ -267,29 +283,43 @@ fn a_revoked_key_and_a_range_beyond_a_lease_are_refused() {
     }
 }
 
+/// The copy faults on its first store, and the owner revokes and overwrites during the fault.
 #[test]
 fn a_read_that_races_with_revocation_gets_nothing_from_after_it() {
-    for memory in [Memory::Whole, Memory::Heap].repeat(3) {
-        let Some(reader) = Reader::of(memory, Owner::Willing) else {
-            continue;
-        };
-        let segments = [reader.sink.segment(0, SIZE as u32).unwrap()];
-        reader.end.post(0, REVOKE, &[]);
-        let refusal = eventually("the refusal", || {
-            reader.end.post(9, read(reader.source), &segments);
-            let is_read = |own: &Completion| own.id == 9;
-            let status = eventually("the READ", || {
-                reader.end.host.try_completion().filter(is_read)
-            })
-            .status;
-            assert!(
-                !contents(&reader.sink, 0, SIZE).contains(&SECRET),
-                "{status:?}"
-            );
-            (status != Status::Success).then_some(status)
-        });
-        assert_eq!(refusal, Status::RemoteAccess);
+    static READER: OnceLock<Reader> = OnceLock::new();
+    fn protect_sink(reader: &Reader, protection: libc::c_int) {
+        // SAFETY: the pages are the sink's own, and only the READ touches them meanwhile.
+        assert_eq!(
+            unsafe { libc::mprotect(reader.sink.as_ptr().cast(), SIZE, protection) },
+            0
+        );
     }
+    extern "C" fn revoke(_: libc::c_int) {
+        let reader = READER.get().unwrap();
+        reader.owner.resume();
+        reader.owner.await_stop();
+        reader.owner.resume();
+        protect_sink(reader, libc::PROT_READ | libc::PROT_WRITE);
+    }
+    in_own_process(|| {
+        let reader = READER.get_or_init(|| Reader::of(Memory::Whole, Owner::Stepping).unwrap());
+        reader.await_mapping();
+        reader.end.run(REVOKE, &[]);
+        reader.owner.await_stop();
+        protect_sink(reader, libc::PROT_READ);
+        // SAFETY: the handler makes only system calls.
+        unsafe { signal(Signal::SIGSEGV, SigHandler::Handler(revoke)) }.unwrap();
+        reader.end.post(
+            9,
+            read(reader.source),
+            &[reader.sink.segment(0, PAGE as u32).unwrap()],
+        );
+        let outcome = eventually("the READ", || {
+            reader.end.host.try_completion().filter(|own| own.id == 9)
+        });
+        assert_eq!(outcome.status, Status::RemoteAccess);
+        assert!(!contents(&reader.sink, 0, PAGE).contains(&SECRET));
+    });
 }
 
 #[test]

@@ -31,6 +31,10 @@ impl Process {
 
     pub fn stop(&self) {
         kill(self.pid(), Signal::SIGSTOP).unwrap();
+        self.await_stop();
+    }
+
+    pub fn await_stop(&self) {
         waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
     }
 
