@@ -289,10 +289,8 @@ fn a_read_that_races_with_revocation_gets_nothing_from_after_it() {
     static READER: OnceLock<Reader> = OnceLock::new();
     fn protect_sink(reader: &Reader, protection: libc::c_int) {
         // SAFETY: the pages are the sink's own, and only the READ touches them meanwhile.
-        assert_eq!(
-            unsafe { libc::mprotect(reader.sink.as_ptr().cast(), SIZE, protection) },
-            0
-        );
+        let outcome = unsafe { libc::mprotect(reader.sink.as_ptr().cast(), SIZE, protection) };
+        assert_eq!(outcome, 0);
     }
     extern "C" fn revoke(_: libc::c_int) {
         let reader = READER.get().unwrap();
