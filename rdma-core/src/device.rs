@@ -63,6 +63,8 @@ pub struct DeviceAttributes {
     pub last_receive_event: bool,
     /// Whether a window may be bound only while the send queue holds no other request.
     pub binds_need_idle_queue: bool,
+    /// Whether READs and other requests must not be in the send queue together.
+    pub reads_need_own_queue: bool,
     /// Whether a peer cannot vanish without a [`Disconnected`](crate::CmEventKind::Disconnected)
     /// event, so that a keepalive has nothing to find.
     pub detects_peer_loss: bool,

@@ -2,12 +2,15 @@
 
 use crate::{
     Config, Error, RegisteredBuf, Result,
-    memory::{GlobalSendQueue, Pool, Shelf},
+    memory::{Backing, Backings, GlobalSendQueue, Pool, SizeClass},
     protocol::{Size, sizing},
-    reactor::{Blocking, QueuePool, watch_device},
+    reactor::{Blocking, QueuePool, QueueSettings, watch_device},
 };
 use parking_lot::Mutex;
-use rdma_core::{Device, DeviceEvent, GidEntry, PortAttributes, PortState, ProtectionDomain};
+use rdma_core::{
+    Access, Device, DeviceEvent, GidEntry, MemoryRegion, PortAttributes, PortState,
+    ProtectionDomain,
+};
 use std::{
     collections::HashMap,
     io,
@@ -25,10 +28,13 @@ pub(crate) type NamedEvent = (String, DeviceEvent);
 pub(crate) struct Adapter {
     pub domain: ProtectionDomain,
     pub pool: Pool,
+    /// The endpoint's regions.
+    pub backings: Arc<Backings>,
     pub queues: Arc<QueuePool>,
     pub config: Arc<Config>,
     pub blocking: Blocking,
     global_send_queue: Mutex<Weak<GlobalSendQueue>>,
+    probe_byte: Mutex<Weak<MemoryRegion>>,
     /// What is left of the device's budget for serving READs. It goes below 0 once connections get
     /// only the one that the keepalive needs.
     responder_resources: Mutex<i64>,
@@ -43,6 +49,7 @@ impl Adapter {
         name: &str,
         config: Arc<Config>,
         blocking: Blocking,
+        backings: Arc<Backings>,
         events: broadcast::Sender<NamedEvent>,
     ) -> Result<Self> {
         let runtime = blocking.runtime();
@@ -50,7 +57,7 @@ impl Adapter {
         let domain = ProtectionDomain::new(&device)?;
         let queues = Arc::new(QueuePool::new(
             device.clone(),
-            config.clone(),
+            queue_settings(&config, &device),
             runtime.clone(),
         ));
         let failed = Arc::new(AtomicBool::new(false));
@@ -64,7 +71,9 @@ impl Adapter {
         };
         Ok(Self {
             pool: Pool::new(domain.clone(), config.pool_budget, runtime.clone()),
+            backings,
             global_send_queue: Mutex::default(),
+            probe_byte: Mutex::default(),
             responder_resources: Mutex::new(device.attributes().total_responder_resources.into()),
             _watching: watch_device(runtime, device, move |event| watcher.handle(event))?,
             domain,
@@ -157,10 +166,10 @@ impl Adapter {
     }
 
     pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
-        let shelf = self.pool.shelf_holding(capacity)?;
-        let lease = match shelf.take_free() {
+        let class = self.pool.class_holding(capacity)?;
+        let lease = match class.take_free() {
             Some(lease) => lease,
-            None => self.blocking.run(move || shelf.take()).await?,
+            None => self.blocking.run(move || class.take()).await?,
         };
         Ok(RegisteredBuf::new(lease, capacity))
     }
@@ -171,10 +180,10 @@ impl Adapter {
         Watching(self.watches.clone(), subject)
     }
 
-    /// Shelves follow this end's setting, so that peers cannot multiply them.
-    pub fn shelf(&self, size: Size) -> Arc<Shelf> {
+    /// Size classes follow this end's setting, so that peers cannot multiply them.
+    pub fn class(&self, size: Size) -> Arc<SizeClass> {
         self.pool
-            .shelf(sizing::buffer_bytes(size, self.config.buffer_size as u32))
+            .class(sizing::buffer_bytes(size, self.config.buffer_size as u32))
     }
 
     /// The send buffers that all connections share, if that is the setting. It can block.
@@ -187,10 +196,53 @@ impl Adapter {
             .config
             .global_send_buffers
             .min(self.queues.entries_per_queue());
-        let create = || GlobalSendQueue::new(&self.shelf(Size::Large), buffers);
+        let create = || GlobalSendQueue::new(&self.class(Size::Large), buffers);
         let queue = current.upgrade().map_or_else(create, Ok)?;
         *current = Arc::downgrade(&queue);
         Ok(Some(queue))
+    }
+
+    /// The byte that peers' keepalives READ, and into which this end's read theirs. Nothing looks
+    /// at it. It can block.
+    pub fn probe_byte(&self) -> Result<Arc<MemoryRegion>> {
+        let mut current = self.probe_byte.lock();
+        let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let create = || MemoryRegion::allocate(&self.domain, 1, access).map(Arc::new);
+        let region = current.upgrade().map_or_else(create, Ok)?;
+        *current = Arc::downgrade(&region);
+        Ok(region)
+    }
+
+    /// The key under which the device can read `bytes` where they lie. It is valid as long as they
+    /// are, and as the backing is if one comes with it.
+    #[inline]
+    pub fn key_in_place(&self, bytes: &[u8]) -> Option<(u32, Option<Arc<Backing>>)> {
+        let in_region = || {
+            let backing = self.backings.find(bytes)?;
+            Some((
+                backing.local_key_or_prepare(&self.pool, &self.blocking)?,
+                Some(backing),
+            ))
+        };
+        self.pool
+            .key_of(bytes)
+            .map(|key| (key, None))
+            .or_else(in_region)
+    }
+
+    pub fn check_atomics(&self) -> Result<()> {
+        let device = self.device();
+        let missing = || {
+            Error::new(
+                io::ErrorKind::Unsupported,
+                format!("{} has no atomics", device.name()),
+            )
+        };
+        device
+            .attributes()
+            .atomics
+            .then_some(())
+            .ok_or_else(missing)
     }
 
     /// Takes a read depth of 1 to `wished`, leaving most of the device's budget to others.
@@ -206,6 +258,23 @@ impl Adapter {
             adapter: self.clone(),
             depth: depth as u8,
         }
+    }
+}
+
+fn queue_settings(config: &Config, device: &Device) -> QueueSettings {
+    let each = sizing::queue_entries(config.send_depth, config.recv_depth, config.read_depth);
+    let (entries, owners) = match config.cq_entries {
+        Some(entries) => (entries, u32::MAX),
+        None => (
+            config.connections_per_cq.saturating_mul(each),
+            config.connections_per_cq,
+        ),
+    };
+    QueueSettings {
+        entries: entries.min(device.attributes().max_cq_entries),
+        owners,
+        wait_mode: config.wait_mode,
+        spin_time: config.spin_time,
     }
 }
 

@@ -15,7 +15,10 @@ struct Details {
     kind: io::ErrorKind,
     message: String,
     rejection: Option<Bytes>,
+    source: Option<Source>,
 }
+
+type Source = Arc<dyn std::error::Error + Send + Sync>;
 
 impl Error {
     pub(crate) fn new(kind: io::ErrorKind, message: impl Into<String>) -> Self {
@@ -23,7 +26,27 @@ impl Error {
             kind,
             message: message.into(),
             rejection: None,
+            source: None,
         }))
+    }
+
+    /// An error of the system's or of a device's, whose text is part of `message`.
+    pub(crate) fn caused_by(
+        kind: io::ErrorKind,
+        message: String,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Details {
+            kind,
+            message,
+            rejection: None,
+            source: Some(Arc::new(source)),
+        }))
+    }
+
+    /// `attempt` completes the sentence "cannot ...".
+    pub(crate) fn io(attempt: &str, cause: io::Error) -> Self {
+        Self::caused_by(cause.kind(), format!("cannot {attempt}: {cause}"), cause)
     }
 
     /// The caller's mistake.
@@ -37,6 +60,7 @@ impl Error {
             kind,
             message,
             rejection: Some(data),
+            source: None,
         }))
     }
 
@@ -52,7 +76,13 @@ impl Error {
             kind,
             message: format!("{context}: {self}"),
             rejection,
+            source: self.0.source.clone(),
         }))
+    }
+
+    /// Says which entry of a list it concerns.
+    pub(crate) fn of_entry(&self, index: usize) -> Self {
+        self.context(format_args!("entry {index}"))
     }
 
     /// The category, as a TCP socket would report it.
@@ -79,6 +109,14 @@ impl Error {
         self.0.kind
     }
 
+    /// The `errno` value, if the system or a device gave one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        let causes = std::iter::successors(std::error::Error::source(self), |cause| cause.source());
+        causes
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .find_map(io::Error::raw_os_error)
+    }
+
     /// What the listener passed to [`Request::reject`](crate::Request::reject) or to its
     /// [raw form](crate::raw::Request::reject), if that is the cause.
     pub fn rejection(&self) -> Option<&[u8]> {
@@ -98,11 +136,15 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<rdma_core::Error> for Error {
     fn from(error: rdma_core::Error) -> Self {
-        Self::new(error.kind(), error.to_string())
+        Self::caused_by(error.kind(), error.to_string(), error)
     }
 }
 
@@ -128,6 +170,15 @@ impl<B> BufferError<B> {
             buffer,
         }
     }
+
+    pub(crate) fn map<T>(self, change: impl FnOnce(B) -> T) -> BufferError<T> {
+        BufferError::new(self.error, change(self.buffer))
+    }
+
+    /// The [kind](Error::kind) of the error.
+    pub fn kind(&self) -> io::ErrorKind {
+        self.error.kind()
+    }
 }
 
 impl<B> fmt::Display for BufferError<B> {
@@ -142,7 +193,11 @@ impl<B> fmt::Debug for BufferError<B> {
     }
 }
 
-impl<B> std::error::Error for BufferError<B> {}
+impl<B> std::error::Error for BufferError<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
 
 impl<B> From<BufferError<B>> for Error {
     fn from(failed: BufferError<B>) -> Self {

@@ -32,6 +32,7 @@
 //! | have a `Sink` and a `Stream` | [`Connection::into_split`] |
 //! | send without a copy | [`Connection::buffer`], for a [`RegisteredBuf`] |
 //! | reach a peer's memory | [`Connection::grant`], [`Connection::read`], [`Connection::write`] |
+//! | move bulk data in place | a [`Region`], [`Connection::share`], [`Connection::read_list`] |
 //! | see what happens | [`Params`], [`Stats`], [`Endpoint::device_events`] and `tracing` |
 //! | speak an existing verbs protocol | the RC, UC and UD queue pairs of [`raw`] |
 //!
@@ -63,20 +64,23 @@ mod connection;
 mod endpoint;
 mod error;
 mod frameworks;
+mod link;
 mod manager;
 mod memory;
 mod protocol;
+mod queue_pair;
 pub mod raw;
 mod reactor;
 mod stats;
 
 pub use bytes::Bytes;
 pub use config::{Config, WaitMode};
-pub use connection::{ByteStream, Connection, Grant, Params, RecvHalf, Rights, SendHalf, Token};
+pub use connection::{ByteStream, Connection, Grant, RecvHalf, SendHalf, Share, Token};
 pub use endpoint::Endpoint;
 pub use error::{BufferError, Error, Result};
+pub use link::Params;
 pub use manager::{Listener, Request, Requests};
-pub use memory::RegisteredBuf;
+pub use memory::{Region, RegisteredBuf, Rights, Source};
 #[cfg(feature = "__fuzzing")]
 #[doc(hidden)]
 pub use protocol::fuzzing;

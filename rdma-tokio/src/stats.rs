@@ -14,6 +14,10 @@ macro_rules! stats {
             pub(crate) fn add(&mut self, other: &Self) {
                 $(self.$name += other.$name;)*
             }
+
+            pub(crate) fn subtract(&mut self, other: &Self) {
+                $(self.$name -= other.$name;)*
+            }
         }
     };
 }
@@ -29,6 +33,11 @@ stats! {
     messages_received,
     /// Their bytes.
     bytes_received,
+    /// The bytes of this end's READs, WRITEs and atomics.
+    one_sided_bytes,
+    /// The bytes of messages and of one-sided calls that the runtime copied, in either direction.
+    /// What a device copies is not among them.
+    copied_bytes,
     /// Work requests posted to send queues.
     work_requests,
     /// Those that asked for a completion.
@@ -39,7 +48,8 @@ stats! {
     zero_copy_requests,
     /// Those that carried only credits or a step of opening or closing.
     control_requests,
-    /// Those that were READs, WRITEs, atomics, window binds or keepalive probes.
+    /// Those that were READs, WRITEs, atomics, window binds or keepalive probes, or only asked for a
+    /// completion.
     one_sided_requests,
     /// Times that sending paused because the peer had no receive free.
     credit_stalls,
@@ -61,7 +71,10 @@ stats! {
     cq_entries_granted,
     /// The entries that are reserved now.
     cq_entries_reserved,
-    /// An endpoint's registered pool, or the receive buffers that a connection holds. Adapters pin
-    /// this memory; `shm` does not.
+    /// All that an endpoint has registered, or the receive buffers that a connection holds.
+    /// Adapters pin this memory; `shm` does not.
     pinned_bytes,
+    /// The part of an endpoint's that is regions, shares and grants, counted once for each
+    /// registration.
+    registered_bytes,
 }

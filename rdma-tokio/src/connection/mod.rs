@@ -1,37 +1,36 @@
 //! A reliable connection that carries messages.
 
-mod data_path;
-mod liveness;
+mod grant;
+mod lists;
 mod one_sided;
-mod params;
-mod rhythm;
-mod shared;
+mod share;
 mod split;
-mod state;
 mod stream;
-mod supervisor;
-mod transport;
+mod token;
 
-pub use one_sided::{Grant, Rights, Token};
-pub use params::Params;
-pub(crate) use shared::Shared;
+pub use grant::Grant;
+pub use share::Share;
 pub use split::{RecvHalf, SendHalf};
 pub use stream::ByteStream;
-pub(crate) use transport::Transport;
+pub use token::Token;
 
-use crate::{Result, Stats, protocol::Role, reactor::DropInBackground};
+use crate::{
+    Params, RegisteredBuf, Result, Stats,
+    link::{Link, Message},
+};
 use bytes::Bytes;
-use data_path::Pace;
-use state::{Awaited, State};
-use std::{fmt, net::SocketAddr, sync::Arc};
-use tracing::Instrument;
+use std::{fmt, net::SocketAddr};
 
 /// A reliable connection. Messages keep their boundaries and their order.
 ///
-/// All methods take `&self`, so tasks can share a connection through an [`Arc`]. Dropping it closes
+/// All methods take `&self`, so tasks can share a connection through an [`Arc`](std::sync::Arc). Dropping it closes
 /// it in the background, within [`close_timeout`](crate::Config::close_timeout): what was admitted
 /// is still sent, what arrives is discarded, and the peer's later sends fail with `BrokenPipe`.
 /// That needs the runtime, so [`close`](Self::close) before the program exits.
+///
+/// Calls are served in the order of their first polls. Messages keep that order among themselves,
+/// and so do WRITEs. A message finds every earlier WRITE landed, and no one-sided call waits behind
+/// messages that the peer is not reading.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -51,53 +50,13 @@ use tracing::Instrument;
 /// # }
 /// ```
 pub struct Connection {
-    shared: Arc<Shared>,
-    details: Box<Details>,
-}
-
-/// What the data path does not need, kept apart so that a connection is cheap to move.
-struct Details {
-    params: Params,
-    local_addr: SocketAddr,
-    peer_data: Bytes,
-    windows: Arc<one_sided::Windows>,
+    link: Link,
 }
 
 impl Connection {
-    /// Starts the supervisor of a transport that has been established or accepted, and waits for
-    /// the handshake's last step.
-    pub(crate) async fn open(
-        mut transport: DropInBackground<Transport>,
-        role: Role,
-        peer_data: Bytes,
-    ) -> Result<Self> {
-        let started = transport
-            .started
-            .as_ref()
-            .expect("establishing or accepting starts it");
-        let (shared, params) = (started.shared.clone(), started.params.clone());
-        let (local_addr, windows) = (started.local_addr, started.windows.clone());
-        let watched = shared.clone();
-        let supervisor = async move { supervisor::supervise(&mut transport, &watched, role).await };
-        let runtime = shared.identity.adapter.blocking.runtime();
-        runtime.spawn(supervisor.instrument(shared.identity.span.clone()));
-        let details = Box::new(Details {
-            params,
-            local_addr,
-            peer_data,
-            windows,
-        });
-        let connection = Self { shared, details };
-        connection.shared.start_flush();
-        let ready = |state: &mut State| {
-            if state.session.is_ready() {
-                Ok(())
-            } else {
-                state.check()
-            }
-        };
-        connection.shared.when(Awaited::Ready, ready).await?;
-        Ok(connection)
+    pub(crate) fn new(link: Link) -> Self {
+        link.claim();
+        Self { link }
     }
 
     /// Sends a message, and resolves when the device has completed it.
@@ -114,17 +73,23 @@ impl Connection {
     /// The message is sent whole if it was admitted before the future was dropped, and otherwise
     /// not at all. To know which, use [`feed`](Self::feed) and [`flush`](Self::flush).
     pub async fn send(&self, message: impl Into<Bytes>) -> Result<()> {
-        let message = message.into();
-        self.shared.check_length(&message)?;
-        let admit = |state: &mut State| {
-            let messages = state.admit(message)?;
-            state.session.await_admitted();
-            state.pump(Pace::Everything);
-            Result::<_>::Ok(messages)
-        };
-        let messages = self.shared.when(Awaited::Room, admit).await?;
-        self.shared
-            .when(Awaited::Sent(messages), |state| state.sent(messages))
+        self.link.send(message.into().into())?.await
+    }
+
+    /// Sends `parts` as one message, as [`send`](Self::send) would send them joined. Long parts are
+    /// not joined here, so those of a [`Region`](crate::Region) are sent from where they lie.
+    ///
+    /// # Errors
+    /// As for `send`.
+    ///
+    /// # Cancel safety
+    /// As for `send`.
+    pub async fn send_vectored(
+        &self,
+        parts: impl IntoIterator<Item = impl Into<Bytes>>,
+    ) -> Result<()> {
+        self.link
+            .send(Message::gather(parts.into_iter().map(Into::into)))?
             .await
     }
 
@@ -138,33 +103,24 @@ impl Connection {
     /// As for [`send`](Self::send).
     ///
     /// # Cancel safety
-    /// If the future is dropped before it resolves, nothing is sent.
+    /// If the future is dropped before it resolves, nothing is sent. So one that is waiting holds
+    /// up the messages behind it until it is polled again or dropped.
     #[inline]
     pub fn feed(&self, message: impl Into<Bytes>) -> impl Future<Output = Result<()>> {
         // This and `recv` are not `async fn`, whose body is not inlined into the caller's loop.
-        let (shared, message) = (&*self.shared, message.into());
-        let awaited = match shared.fits(&message) {
-            true => Awaited::Room,
-            false => Awaited::Nothing,
-        };
-        shared.when(awaited, move |state| {
-            shared.check_length(&message)?;
-            shared.feed(state, message)
-        })
+        self.link.feed(message.into())
     }
 
     /// Resolves when every message admitted so far has completed.
     ///
     /// # Errors
-    /// As for [`send`](Self::send), if one of those messages did not complete.
+    /// As for [`send`](Self::send), if one of those messages did not complete, and the
+    /// connection's failure if it was cut before this call.
     ///
     /// # Cancel safety
     /// Dropping the future changes nothing.
     pub async fn flush(&self) -> Result<()> {
-        let messages = self.shared.start_flush();
-        self.shared
-            .when(Awaited::Sent(messages), |state| state.sent(messages))
-            .await
+        self.link.sent(self.link.start_flush()?).await
     }
 
     /// Receives the next message, or `None` once the peer has closed or dropped its end.
@@ -177,7 +133,7 @@ impl Connection {
     /// Dropping the future loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Bytes>>> {
-        self.shared.when(Awaited::Message, State::receive)
+        self.link.recv()
     }
 
     /// Ends this direction behind all admitted messages, and resolves when the peer's runtime has
@@ -189,47 +145,48 @@ impl Connection {
     /// # Cancel safety
     /// Once polled, the close goes ahead. Call it again to wait for it.
     pub async fn close(&self) -> Result<()> {
-        self.shared.start_close();
-        self.shared
-            .when(Awaited::Closed, |state| state.closed())
-            .await
+        self.link.start_close();
+        self.link.close_confirmed().await
+    }
+
+    /// An empty registered buffer that holds `capacity` bytes.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the memory cannot be allocated or pinned.
+    pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
+        self.link.buffer(capacity).await
     }
 
     /// The device and the negotiated values.
     pub fn params(&self) -> &Params {
-        &self.details.params
+        &self.link.details.params
     }
 
     /// This end's address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.details.local_addr
+        self.link.details.local_addr
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.shared.identity.peer_addr
+        self.link.details.peer_addr
     }
 
     /// What the peer passed to [`Endpoint::connect_with`](crate::Endpoint::connect_with) or to
     /// [`Request::accept`](crate::Request::accept).
     pub fn peer_data(&self) -> &[u8] {
-        &self.details.peer_data
+        &self.link.details.peer_data
     }
 
     /// The counters of this connection and of the completion queue that it shares.
     pub fn stats(&self) -> Stats {
-        let (identity, mut stats) = (&self.shared.identity, self.shared.counters());
-        identity
-            .adapter
-            .queues
-            .add_stats(Some(&identity.queue), &mut stats);
-        stats
+        self.link.stats()
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.shared.abandon();
+        self.link.abandon();
     }
 }
 

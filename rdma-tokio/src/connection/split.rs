@@ -1,10 +1,7 @@
 //! A connection as a `Sink` and a `Stream` of messages.
 
-use super::{
-    Connection,
-    state::{Awaited, State},
-};
-use crate::{Error, Result, reactor::Ticket};
+use super::Connection;
+use crate::{Error, Result, link::Ticket};
 use bytes::Bytes;
 use futures::{Sink, Stream, stream::FusedStream};
 use std::{
@@ -37,11 +34,11 @@ impl Connection {
         let connection = Arc::new(self);
         let sink = SendHalf {
             connection: connection.clone(),
-            ticket: Ticket::default(),
+            ticket: Ticket::lapsing(),
         };
         let stream = RecvHalf {
             connection,
-            ticket: Ticket::default(),
+            ticket: Ticket::lapsing(),
             ended: false,
         };
         (sink, stream)
@@ -63,46 +60,38 @@ impl SendHalf {
     pub fn connection(&self) -> &Connection {
         &self.connection
     }
-
-    #[inline]
-    fn poll_when(
-        &mut self,
-        cx: &mut Context<'_>,
-        awaited: Awaited,
-        then: impl FnOnce(&mut State) -> Result<()>,
-    ) -> Poll<Result<()>> {
-        let shared = &self.connection.shared;
-        shared.poll_when(cx, &mut self.ticket, awaited, then)
-    }
 }
 
 impl Sink<Bytes> for SendHalf {
     type Error = Error;
 
-    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll_when(cx, Awaited::Room, |_| Ok(()))
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { connection, ticket } = self.get_mut();
+        connection.link.poll_room(cx, ticket).map(Ok)
     }
 
     fn start_send(self: Pin<&mut Self>, message: Bytes) -> Result<()> {
-        let shared = &self.connection.shared;
-        shared.check_length(&message)?;
-        shared.update(|state| shared.feed(state, message))
+        self.connection.link.feed_now(message)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let messages = self.connection.shared.start_flush();
-        self.poll_when(cx, Awaited::Sent(messages), |state| state.sent(messages))
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { connection, ticket } = self.get_mut();
+        connection
+            .link
+            .poll_sent(cx, ticket, connection.link.start_flush()?)
     }
 
-    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.connection.shared.start_close();
-        self.poll_when(cx, Awaited::Closed, |state| state.closed())
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { connection, ticket } = self.get_mut();
+        connection.link.start_close();
+        connection.link.poll_close_confirmed(cx, ticket)
     }
 }
 
 impl Drop for SendHalf {
     fn drop(&mut self) {
-        self.connection.shared.start_close();
+        self.connection.link.leave(&mut self.ticket);
+        self.connection.link.start_close();
     }
 }
 
@@ -132,10 +121,15 @@ impl Stream for RecvHalf {
         if this.ended {
             return Poll::Ready(None);
         }
-        let (shared, ticket) = (&this.connection.shared, &mut this.ticket);
-        let received = ready!(shared.poll_when(cx, ticket, Awaited::Message, State::receive));
+        let received = ready!(this.connection.link.poll_recv(cx, &mut this.ticket));
         this.ended = !matches!(received, Ok(Some(_)));
         Poll::Ready(received.transpose())
+    }
+}
+
+impl Drop for RecvHalf {
+    fn drop(&mut self) {
+        self.connection.link.leave(&mut self.ticket);
     }
 }
 

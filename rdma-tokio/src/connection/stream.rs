@@ -1,11 +1,7 @@
 //! A connection as a stream of bytes.
 
-use super::{
-    Connection,
-    data_path::Pace,
-    state::{Awaited, State},
-};
-use crate::reactor::Ticket;
+use super::Connection;
+use crate::link::Ticket;
 use bytes::{Buf, Bytes, BytesMut};
 use std::{
     fmt,
@@ -43,8 +39,8 @@ impl Connection {
             connection: self,
             unread: Bytes::new(),
             staging: BytesMut::new(),
-            reader: Ticket::default(),
-            writer: Ticket::default(),
+            reader: Ticket::lapsing(),
+            writer: Ticket::lapsing(),
         }
     }
 }
@@ -85,23 +81,13 @@ impl ByteStream {
     /// Leaves `unread` empty only at the end of the stream.
     #[inline]
     fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let (shared, ticket) = (&self.connection.shared, &mut self.reader);
         while self.unread.is_empty() {
-            match ready!(shared.poll_when(cx, ticket, Awaited::Message, State::receive))? {
+            match ready!(self.connection.link.poll_recv(cx, &mut self.reader))? {
                 Some(message) => self.unread = message,
                 None => break,
             }
         }
         Poll::Ready(Ok(()))
-    }
-
-    /// The next message, if it is here already.
-    #[inline]
-    fn take_waiting(&self) -> Option<Bytes> {
-        self.connection.shared.update(|state| {
-            let waiting = state.session.has_message();
-            waiting.then(|| state.receive().ok()?)?
-        })
     }
 
     #[inline]
@@ -129,7 +115,7 @@ impl AsyncRead for ByteStream {
             target.put_slice(&self.unread[..count]);
             self.advance(count);
             if target.remaining() > 0 {
-                self.unread = self.take_waiting().unwrap_or_default();
+                self.unread = self.connection.link.take_waiting().unwrap_or_default();
             }
         }
         Poll::Ready(Ok(()))
@@ -168,12 +154,13 @@ impl AsyncWrite for ByteStream {
         if length == 0 {
             return Poll::Ready(Ok(0));
         }
-        let (shared, staging) = (&this.connection.shared, &mut this.staging);
-        shared.poll_when(cx, &mut this.writer, Awaited::Room, |state| {
-            state.admit(gather(staging, slices, length))?;
-            state.pump(Pace::Everything);
-            Ok(length)
-        })
+        let message = || gather(&mut this.staging, slices, length);
+        ready!(
+            this.connection
+                .link
+                .poll_post(cx, &mut this.writer, message)
+        )?;
+        Poll::Ready(Ok(length))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -182,23 +169,17 @@ impl AsyncWrite for ByteStream {
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let shared = &this.connection.shared;
-        shared.poll_when(cx, &mut this.writer, Awaited::Posted, |state| {
-            let messages = state.session.admitted();
-            if state.check().is_err() || state.session.has_discarded(messages) {
-                state.sent(messages)?;
-            }
-            Ok(())
-        })
+        let (link, has_read_all) = (&this.connection.link, this.unread.is_empty());
+        link.poll_posted(cx, &mut this.writer, has_read_all)
+            .map_err(Into::into)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let shared = &this.connection.shared;
-        shared.start_close();
-        shared.poll_when(cx, &mut this.writer, Awaited::Closed, |state| {
-            Ok(state.closed()?)
-        })
+        let link = &this.connection.link;
+        link.start_close();
+        link.poll_close_confirmed(cx, &mut this.writer)
+            .map_err(Into::into)
     }
 }
 

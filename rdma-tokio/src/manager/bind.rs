@@ -1,7 +1,7 @@
 //! Holds one port on every provider that serves an address.
 
-use super::path::check_scope;
-use crate::{Error, Result, endpoint::Resources, reactor::CmEvents};
+use super::{Resources, path::check_scope};
+use crate::{Error, Result, reactor::CmEvents};
 use rdma_core::{CmId, Provider};
 use std::{
     io,
@@ -43,7 +43,8 @@ fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
     // As with TCP, `[::]` takes IPv4 too.
     let also_v4 = (address.ip() == Ipv6Addr::UNSPECIFIED).then_some(Ipv4Addr::UNSPECIFIED.into());
     let ips = [Some(address.ip()), also_v4].into_iter().flatten();
-    for (ip, provider) in ips.flat_map(|ip| resources.providers.iter().map(move |one| (ip, one))) {
+    for (ip, provider) in ips.flat_map(|ip| resources.providers().iter().map(move |one| (ip, one)))
+    {
         let mut next = bound.address;
         next.set_ip(ip);
         match bind_one(resources, provider, next) {

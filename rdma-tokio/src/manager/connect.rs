@@ -1,11 +1,11 @@
 //! The connector's side of the handshake.
 
-use super::{MAX_CONNECT_DATA, Path, check_user_data, path::unexpected};
+use super::{MAX_CONNECT_DATA, Resources, check_user_data, find_path};
 use crate::{
     Connection, Error, Result,
-    connection::Transport,
-    endpoint::Resources,
+    link::Handshake,
     protocol::{Role, Terms, handshake::Refusal},
+    queue_pair::unexpected,
 };
 use bytes::Bytes;
 use rdma_core::{CmEventKind, Rejection};
@@ -61,37 +61,33 @@ async fn attempt(
     destination: SocketAddr,
     data: &[u8],
 ) -> Result<Option<Connection>> {
-    let path = Path::find(resources, source, destination).await?;
+    let path = find_path(resources, source, destination).await?;
     let device = path.adapter.device().name().to_owned();
     let (owner, data) = (resources.clone(), data.to_vec());
     let request = move || {
-        let transport = Transport::new(path.into_inner(), None, owner.roster.clone());
-        let transport = transport.map_err(|failed| failed.0)?;
-        transport.request(&data)?;
-        Ok(owner.blocking.guard(transport))
+        let handshake = Handshake::new(path.into_inner(), None, owner.counters.clone());
+        let handshake = handshake.map_err(|failed| failed.0)?;
+        handshake.request(&data)?;
+        Ok(owner.blocking.guard(handshake))
     };
-    let mut transport = match resources.blocking.run(request).await {
+    let mut handshake = match resources.blocking.run(request).await {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
             return refused(Rejection::NoListener, &device);
         }
-        transport => transport?,
+        handshake => handshake?,
     };
-    let offer = match transport.events.next().await? {
+    let offer = match handshake.events.next().await? {
         CmEventKind::Accepted(offer) => offer,
         CmEventKind::Rejected(rejection) => return refused(rejection, &device),
         other => return Err(unexpected(other)),
     };
     let (peer, peer_data) = Terms::decode(&offer.private_data)
         .map_err(|bad| Error::new(io::ErrorKind::InvalidData, bad.to_string()))?;
-    let establish = move || transport.establish(&peer).map(|()| transport);
-    let transport = resources.blocking.run(establish).await?;
-    Connection::open(
-        transport,
-        Role::Connector,
-        Bytes::copy_from_slice(peer_data),
-    )
-    .await
-    .map(Some)
+    let peer_data = Bytes::copy_from_slice(peer_data);
+    let establish = move || handshake.establish(&peer, peer_data).map(|()| handshake);
+    let handshake = resources.blocking.run(establish).await?;
+    let link = Handshake::open(handshake, Role::Connector).await?;
+    Ok(Some(Connection::new(link)))
 }
 
 fn refused(rejection: Rejection, device: &str) -> Result<Option<Connection>> {

@@ -1,5 +1,5 @@
 use super::Requests;
-use crate::{Connection, Error, Result};
+use crate::{Connection, Error, Result, link::Link};
 use futures::Stream;
 use rdma_core::CmId;
 use std::{fmt, io, net::SocketAddr, sync::Arc};
@@ -8,12 +8,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
 /// A connection keeps its place in the backlog until it has been accepted.
-type Backlogged = Result<(Connection, OwnedSemaphorePermit)>;
+type Backlogged = Result<(Link, OwnedSemaphorePermit)>;
 
 /// Accepts connections, from [`Endpoint::listen`](crate::Endpoint::listen).
 ///
 /// As with TCP, handshakes finish in the background, up to the [backlog](crate::Config::backlog),
-/// and one that fails never shows up here. Dropping the listener frees its port, and drops the
+/// and one that fails never shows up here. Dropping the listener frees its port, and resets the
 /// connections that were not accepted.
 pub struct Listener(Arc<Listening>);
 
@@ -34,7 +34,9 @@ impl Listener {
             backlog: Mutex::new((receiver, None)),
             address: requests.local_addr(),
         };
-        let task = stop.run_until_cancelled_owned(accept_all(requests, sender));
+        let task = stop
+            .clone()
+            .run_until_cancelled_owned(accept_all(requests, sender, stop));
         resources
             .blocking
             .runtime()
@@ -57,7 +59,7 @@ impl Listener {
     pub async fn accept(&self) -> Result<Connection> {
         let (receiver, failure) = &mut *self.0.backlog.lock().await;
         match receiver.recv().await {
-            Some(Ok((connection, _place))) => Ok(connection),
+            Some(Ok((link, _place))) => Ok(Connection::new(link)),
             Some(Err(error)) => Err(failure.insert(error).clone()),
             None => Err(failure.clone().unwrap_or_else(Error::runtime_gone)),
         }
@@ -83,7 +85,11 @@ impl fmt::Debug for Listener {
     }
 }
 
-async fn accept_all(mut requests: Requests, backlog: mpsc::UnboundedSender<Backlogged>) {
+async fn accept_all(
+    mut requests: Requests,
+    backlog: mpsc::UnboundedSender<Backlogged>,
+    stop: CancellationToken,
+) {
     let places = Arc::new(Semaphore::new(requests.resources.config.backlog as usize));
     loop {
         let request = match requests.next().await {
@@ -95,12 +101,12 @@ async fn accept_all(mut requests: Requests, backlog: mpsc::UnboundedSender<Backl
             let _ = request.reject_as_busy().await;
             continue;
         };
-        let backlog = backlog.clone();
+        let (backlog, stop) = (backlog.clone(), stop.clone());
         let handshake = async move {
             tokio::select! {
                 () = backlog.closed() => {}
-                accepted = request.accept(&[]) => match accepted {
-                    Ok(connection) => drop(backlog.send(Ok((connection, place)))),
+                accepted = request.accept_link(&[], Some(stop)) => match accepted {
+                    Ok(link) => drop(backlog.send(Ok((link, place)))),
                     Err(error) => log_failed_handshake(&error),
                 },
             }

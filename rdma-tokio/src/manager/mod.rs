@@ -5,11 +5,13 @@ mod connect;
 mod listener;
 mod path;
 mod requests;
+mod resources;
 
 pub(crate) use connect::connect;
 pub use listener::Listener;
-pub(crate) use path::{Path, unexpected};
+pub(crate) use path::find_path;
 pub use requests::{Request, Requests};
+pub(crate) use resources::Resources;
 
 use crate::{Error, Result};
 

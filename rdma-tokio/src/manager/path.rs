@@ -1,9 +1,10 @@
 //! Chooses the device, port and source address through which a peer is reached.
 
+use super::Resources;
 use crate::{
     Error, Result,
     adapter::Adapter,
-    endpoint::Resources,
+    queue_pair::{Path, unexpected},
     reactor::{CmEvents, DropInBackground},
 };
 use rdma_core::{CmEventKind, CmId, GidType, Provider};
@@ -13,128 +14,123 @@ use std::{
     sync::Arc,
 };
 
-/// A connection manager id that is tied to a device.
-pub(crate) struct Path {
-    pub id: CmId,
-    pub events: CmEvents,
-    pub adapter: Arc<Adapter>,
-    pub port: u8,
+/// Opens the id's device, if the settings allow it. It can block.
+pub(super) fn adapter_of(resources: &Resources, id: &CmId) -> Result<(Arc<Adapter>, u8)> {
+    let (name, port) = id
+        .device()
+        .ok_or_else(|| unreachable("the route has no device"))?;
+    if !resources.allows(&name, port) {
+        let message =
+            format!("the route leads through {name} port {port}, which the settings rule out");
+        return Err(unreachable(message));
+    }
+    Ok((resources.adapter(&name)?, port))
 }
 
-impl Path {
-    /// Opens the id's device, if the settings allow it. It can block.
-    pub fn adapter_of(resources: &Resources, id: &CmId) -> Result<(Arc<Adapter>, u8)> {
-        let (name, port) = id
-            .device()
-            .ok_or_else(|| unreachable("the route has no device"))?;
-        if !resources.allows(&name, port) {
-            let message =
-                format!("the route leads through {name} port {port}, which the settings rule out");
-            return Err(unreachable(message));
-        }
-        Ok((resources.adapter(&name)?, port))
-    }
-
-    /// Resolves the address and the route, on the first provider that has one.
-    pub async fn find(
-        resources: &Arc<Resources>,
-        source: Option<IpAddr>,
-        destination: SocketAddr,
-    ) -> Result<DropInBackground<Self>> {
-        let destination = concrete(resources, destination).await?;
+/// Resolves the address and the route, on the first provider that has one.
+pub(crate) async fn find_path(
+    resources: &Arc<Resources>,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+) -> Result<DropInBackground<Path>> {
+    let owner = resources.clone();
+    let choose = move || {
+        let destination = concrete(&owner, destination)?;
         let source = source.map(|ip| beside(ip.to_canonical(), destination));
         if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
             return Err(Error::invalid(
                 "the source and the destination are not of one IP version",
             ));
         }
-        let mut failure = unreachable(match Provider::verbs() {
-            Err(missing) if resources.config.device.is_none() => {
-                format!("shm reaches only this host, and there is no adapter: {missing}")
-            }
-            _ => "shm reaches only this host's addresses".to_owned(),
-        });
-        for provider in resources
-            .providers
-            .iter()
-            .filter(|one| one.may_reach(destination.ip()))
-        {
-            match Self::find_on(resources, provider, source, destination).await {
-                Ok(path) => return path_with_route(path).await,
-                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => failure = error,
-                Err(error) => return Err(error),
-            }
+        Ok((
+            source,
+            destination,
+            providers_toward(&owner, destination.ip())?,
+        ))
+    };
+    let (source, destination, providers) = resources.blocking.run(choose).await?;
+    let mut failure = unreachable("no device reaches the address");
+    for provider in providers {
+        match find_on(resources, &provider, source, destination).await {
+            Ok(path) => return path_with_route(path).await,
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => failure = error,
+            Err(error) => return Err(error),
         }
-        Err(failure)
     }
-
-    /// The routing table knows nothing of the settings, so they act through the source address.
-    async fn find_on(
-        resources: &Arc<Resources>,
-        provider: &Provider,
-        source: Option<SocketAddr>,
-        destination: SocketAddr,
-    ) -> Result<DropInBackground<Self>> {
-        let config = &resources.config;
-        let mut found = Self::resolve(resources, provider, source, destination).await;
-        let steered = config.device.is_some() || config.port.is_some();
-        if source.is_some() || !(config.gid_index.is_some() || (steered && found.is_err())) {
-            return found;
-        }
-        let routed = found
-            .as_ref()
-            .ok()
-            .map(|path| (path.adapter.clone(), path.port));
-        let (owner, devices) = (resources.clone(), provider.clone());
-        let sources = move || configured_sources(&owner, &devices, routed, destination);
-        for source in resources.blocking.run(sources).await? {
-            found = Self::resolve(resources, provider, Some(source), destination).await;
-            if found.is_ok() {
-                break;
-            }
-        }
-        found
-    }
-
-    async fn resolve(
-        resources: &Arc<Resources>,
-        provider: &Provider,
-        source: Option<SocketAddr>,
-        destination: SocketAddr,
-    ) -> Result<DropInBackground<Self>> {
-        let (owner, provider) = (resources.clone(), provider.clone());
-        let start = move || {
-            let (id, events) = owner.router(&provider)?.create_id()?;
-            id.resolve_address(source, destination, owner.config.connect_timeout)?;
-            Ok((owner.blocking.guard(id), events))
-        };
-        let (id, mut events) = resources.blocking.run(start).await?;
-        expect(&mut events, |event| {
-            matches!(event, CmEventKind::AddressResolved)
-        })
-        .await?;
-        let owner = resources.clone();
-        let open = move || {
-            let (adapter, port) = Self::adapter_of(&owner, &id)?;
-            Ok(owner.blocking.guard(Self {
-                id: id.into_inner(),
-                events,
-                adapter,
-                port,
-            }))
-        };
-        resources.blocking.run(open).await
-    }
+    Err(failure)
 }
 
-impl Resources {
-    pub(crate) fn allows(&self, device: &str, port: u8) -> bool {
-        self.config
-            .device
-            .as_ref()
-            .is_none_or(|name| name == device)
-            && self.config.port.is_none_or(|number| number == port.into())
+/// At least one. It can block.
+fn providers_toward(resources: &Resources, destination: IpAddr) -> Result<Vec<Provider>> {
+    let mut providers = resources.providers().to_vec();
+    providers.retain(|provider| provider.may_reach(destination));
+    if !providers.is_empty() {
+        return Ok(providers);
     }
+    Err(unreachable(match Provider::verbs() {
+        Err(missing) if resources.config.device.is_none() => {
+            format!("shm reaches only this host, and there is no adapter: {missing}")
+        }
+        _ => "shm reaches only this host's addresses".to_owned(),
+    }))
+}
+
+/// The routing table knows nothing of the settings, so they act through the source address.
+async fn find_on(
+    resources: &Arc<Resources>,
+    provider: &Provider,
+    source: Option<SocketAddr>,
+    destination: SocketAddr,
+) -> Result<DropInBackground<Path>> {
+    let config = &resources.config;
+    let mut found = resolve(resources, provider, source, destination).await;
+    let steered = config.device.is_some() || config.port.is_some();
+    if source.is_some() || !(config.gid_index.is_some() || (steered && found.is_err())) {
+        return found;
+    }
+    let routed = found
+        .as_ref()
+        .ok()
+        .map(|path| (path.adapter.clone(), path.port));
+    let (owner, devices) = (resources.clone(), provider.clone());
+    let sources = move || configured_sources(&owner, &devices, routed, destination);
+    for source in resources.blocking.run(sources).await? {
+        found = resolve(resources, provider, Some(source), destination).await;
+        if found.is_ok() {
+            break;
+        }
+    }
+    found
+}
+
+async fn resolve(
+    resources: &Arc<Resources>,
+    provider: &Provider,
+    source: Option<SocketAddr>,
+    destination: SocketAddr,
+) -> Result<DropInBackground<Path>> {
+    let (owner, provider) = (resources.clone(), provider.clone());
+    let start = move || {
+        let (id, events) = owner.router(&provider)?.create_id()?;
+        id.resolve_address(source, destination, owner.config.connect_timeout)?;
+        Ok((owner.blocking.guard(id), events))
+    };
+    let (id, mut events) = resources.blocking.run(start).await?;
+    expect(&mut events, |event| {
+        matches!(event, CmEventKind::AddressResolved)
+    })
+    .await?;
+    let owner = resources.clone();
+    let open = move || {
+        let (adapter, port) = adapter_of(&owner, &id)?;
+        Ok(owner.blocking.guard(Path {
+            id: id.into_inner(),
+            events,
+            adapter,
+            port,
+        }))
+    };
+    resources.blocking.run(open).await
 }
 
 async fn path_with_route(path: DropInBackground<Path>) -> Result<DropInBackground<Path>> {
@@ -161,22 +157,9 @@ async fn expect(events: &mut CmEvents, wanted: fn(&CmEventKind) -> bool) -> Resu
     }
 }
 
-/// The error for an event that ends a handshake.
-pub(crate) fn unexpected(event: CmEventKind) -> Error {
-    match event {
-        CmEventKind::Failed(error) => error.into(),
-        CmEventKind::DeviceRemoved => {
-            Error::new(io::ErrorKind::NetworkDown, "the device was removed")
-        }
-        _ => Error::new(
-            io::ErrorKind::ConnectionReset,
-            "the peer broke off the handshake",
-        ),
-    }
-}
-
-/// Gives "this host" an address: loopback, or that of a named adapter, which has no loopback.
-async fn concrete(resources: &Arc<Resources>, mut address: SocketAddr) -> Result<SocketAddr> {
+/// Gives "this host" an address: loopback, or that of a named adapter, which has no loopback. It can
+/// block.
+fn concrete(resources: &Resources, mut address: SocketAddr) -> Result<SocketAddr> {
     address.set_ip(match address.ip().to_canonical() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
@@ -184,7 +167,7 @@ async fn concrete(resources: &Arc<Resources>, mut address: SocketAddr) -> Result
     });
     check_scope(address)?;
     let served = resources
-        .providers
+        .providers()
         .iter()
         .any(|provider| provider.may_reach(address.ip()));
     let (Some(name), true, false) = (
@@ -194,21 +177,17 @@ async fn concrete(resources: &Arc<Resources>, mut address: SocketAddr) -> Result
     ) else {
         return Ok(address);
     };
-    let owner = resources.clone();
-    let own_address = move || {
-        let adapter = owner.adapter(&name)?;
-        let port = adapter
-            .active_port(owner.config.port.map(|port| port as u8))?
-            .number;
-        let own = adapter.device().addresses(port)?;
-        let mut own = (own
-            .into_iter()
-            .find(|own| own.is_ipv4() == address.is_ipv4()))
-        .ok_or_else(|| unreachable(format!("{name} has no address of this IP version")))?;
-        own.set_port(address.port());
-        Ok(own)
-    };
-    resources.blocking.run(own_address).await
+    let adapter = resources.adapter(&name)?;
+    let port = adapter
+        .active_port(resources.config.port.map(|port| port as u8))?
+        .number;
+    let own = adapter.device().addresses(port)?;
+    let mut own = (own
+        .into_iter()
+        .find(|own| own.is_ipv4() == address.is_ipv4()))
+    .ok_or_else(|| unreachable(format!("{name} has no address of this IP version")))?;
+    own.set_port(address.port());
+    Ok(own)
 }
 
 pub(super) fn check_scope(address: SocketAddr) -> Result<()> {

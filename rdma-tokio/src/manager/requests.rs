@@ -1,13 +1,13 @@
 //! The acceptor's side of the handshake.
 
 use super::{
-    MAX_ACCEPT_DATA, MAX_REJECT_DATA, Path, bind::bind, check_user_data, path::unexpected,
+    MAX_ACCEPT_DATA, MAX_REJECT_DATA, Resources, bind::bind, check_user_data, path::adapter_of,
 };
 use crate::{
     Connection, Error, Result,
-    connection::Transport,
-    endpoint::Resources,
+    link::{Handshake, Link},
     protocol::{Role, Terms, handshake::Refusal},
+    queue_pair::{Path, unexpected},
     reactor::{CmEvents, CmStep, DropInBackground},
 };
 use bytes::Bytes;
@@ -20,6 +20,7 @@ use std::{
     sync::Arc,
     task::{Context, Poll},
 };
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 /// A listener whose owner decides on each request, from
@@ -213,9 +214,19 @@ impl Request {
     /// # Cancel safety
     /// Dropping the future abandons the handshake.
     pub async fn accept(self, data: &[u8]) -> Result<Connection> {
+        self.accept_link(data, None).await.map(Connection::new)
+    }
+
+    /// The link ends with `listener` until it has become a connection.
+    pub(super) async fn accept_link(
+        self,
+        data: &[u8],
+        listener: Option<CancellationToken>,
+    ) -> Result<Link> {
         let (peer_addr, span) = (self.peer_addr, self.resources.span.clone());
         let deadline = self.resources.config.connect_timeout;
-        let accepted = tokio::time::timeout(deadline, self.handshake(data).instrument(span)).await;
+        let accepted =
+            tokio::time::timeout(deadline, self.handshake(data, listener).instrument(span)).await;
         let unfinished = |_| {
             let message = format!("the peer did not finish the handshake within {deadline:?}");
             Err(Error::new(io::ErrorKind::TimedOut, message))
@@ -224,7 +235,7 @@ impl Request {
         accepted.unwrap_or_else(unfinished).map_err(context)
     }
 
-    async fn handshake(self, data: &[u8]) -> Result<Connection> {
+    async fn handshake(self, data: &[u8], listener: Option<CancellationToken>) -> Result<Link> {
         check_user_data(data, MAX_ACCEPT_DATA)?;
         let Self {
             pending,
@@ -241,21 +252,21 @@ impl Request {
             };
             let (id, events) = pending.into_inner().take();
             let (adapter, port) =
-                Path::adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
+                adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
             let path = Path {
                 id,
                 events,
                 adapter,
                 port,
             };
-            let mut transport = Transport::new(path, Some(&terms), resources.roster.clone())
+            let mut handshake = Handshake::new(path, Some(&terms), resources.counters.clone())
                 .map_err(|failed| give_up(&failed.1.id, failed.0.clone()))?;
-            transport
-                .accept(&data)
-                .map_err(|error| give_up(transport.id(), error))?;
-            Ok(resources.blocking.guard(transport))
+            handshake
+                .accept(&data, peer_data, listener)
+                .map_err(|error| give_up(handshake.id(), error))?;
+            Ok(resources.blocking.guard(handshake))
         };
-        Connection::open(blocking.run(accept).await?, Role::Acceptor, peer_data).await
+        Handshake::open(blocking.run(accept).await?, Role::Acceptor).await
     }
 
     /// Turns the request down, and passes up to 128 bytes of `data` to the peer, which finds them

@@ -1,6 +1,5 @@
 //! Bounds the memory that is registered only for speed.
 
-use nix::sys::resource::{Resource, getrlimit};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub(super) struct Budget {
@@ -11,12 +10,10 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(bytes: usize, pins_memory: bool) -> Self {
-        let limit = getrlimit(Resource::RLIMIT_MEMLOCK)
-            .ok()
-            .filter(|_| pins_memory);
+        let limit = rdma_core::pin_limit().filter(|_| pins_memory);
         Self {
             left: AtomicUsize::new(bytes),
-            pin_ceiling: limit.map(|(soft, _)| soft / 2),
+            pin_ceiling: limit.map(|limit| limit / 2),
         }
     }
 

@@ -1,6 +1,6 @@
 //! One set of send buffers at which all of a device's connections take turns.
 
-use super::{Lease, Shelf};
+use super::{Lease, SizeClass};
 use crate::Result;
 use parking_lot::Mutex;
 use std::{
@@ -18,8 +18,8 @@ pub(crate) struct GlobalSendQueue {
 
 impl GlobalSendQueue {
     /// It can block.
-    pub fn new(shelf: &Arc<Shelf>, buffers: u32) -> Result<Arc<Self>> {
-        let free: Vec<_> = (0..buffers).map(|_| shelf.take()).collect::<Result<_>>()?;
+    pub fn new(class: &Arc<SizeClass>, buffers: u32) -> Result<Arc<Self>> {
+        let free: Vec<_> = (0..buffers).map(|_| class.take()).collect::<Result<_>>()?;
         Ok(Arc::new(Self {
             permits: Arc::new(Semaphore::new(free.len())),
             free: Mutex::new(free),
@@ -28,14 +28,14 @@ impl GlobalSendQueue {
 }
 
 /// One connection's place in the line.
-pub(crate) struct TurnTaker {
+pub(crate) struct PermitWaiter {
     queue: Arc<GlobalSendQueue>,
     permits: PollSemaphore,
     waker: Waker,
     in_line: bool,
 }
 
-impl TurnTaker {
+impl PermitWaiter {
     /// `waker` runs when a turn comes up, possibly under another connection's lock.
     pub fn new(queue: Arc<GlobalSendQueue>, waker: Waker) -> Self {
         Self {
@@ -47,7 +47,7 @@ impl TurnTaker {
     }
 
     /// Takes a turn, or joins the line.
-    pub fn try_take(&mut self) -> Option<Turn> {
+    pub fn try_take(&mut self) -> Option<SendPermit> {
         let permit = self
             .permits
             .poll_acquire(&mut Context::from_waker(&self.waker));
@@ -55,7 +55,7 @@ impl TurnTaker {
         let Poll::Ready(Some(_permit)) = permit else {
             return None;
         };
-        Some(Turn {
+        Some(SendPermit {
             lease: self.queue.free.lock().pop(),
             queue: self.queue.clone(),
             _permit,
@@ -71,13 +71,13 @@ impl TurnTaker {
 }
 
 /// The right to have one data frame in flight, and a buffer for it.
-pub(crate) struct Turn {
+pub(crate) struct SendPermit {
     lease: Option<Lease>,
     queue: Arc<GlobalSendQueue>,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Turn {
+impl SendPermit {
     pub fn lease(&mut self) -> &mut Lease {
         self.lease
             .as_mut()
@@ -85,7 +85,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for SendPermit {
     fn drop(&mut self) {
         self.queue.free.lock().extend(self.lease.take());
     }

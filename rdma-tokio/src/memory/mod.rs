@@ -1,12 +1,22 @@
-//! Registered memory that peers cannot reach.
+//! Registered memory: each device's pool, which peers cannot reach, and an endpoint's regions.
 
+mod backing;
 mod budget;
 mod global_send_queue;
+mod owner;
 mod pool;
+mod region;
 mod registered_buf;
-mod shelf;
+mod registration;
+mod rights;
+mod size_class;
 
-pub(crate) use global_send_queue::{GlobalSendQueue, Turn, TurnTaker};
+pub(crate) use backing::{Backing, Backings};
+pub(crate) use global_send_queue::{GlobalSendQueue, PermitWaiter, SendPermit};
+pub(crate) use owner::{KeepAlive, Owner};
 pub(crate) use pool::Pool;
+pub use region::{Region, Source};
 pub use registered_buf::RegisteredBuf;
-pub(crate) use shelf::{Lease, Shelf};
+pub(crate) use registration::Registration;
+pub use rights::Rights;
+pub(crate) use size_class::{Lease, SizeClass};

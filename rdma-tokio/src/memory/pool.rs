@@ -1,13 +1,16 @@
-//! A device's registered memory: one shelf for each size of buffer.
+//! A device's registered memory: one size class for each size of buffer.
 
-use super::{Lease, Shelf, budget::Budget};
+use super::{Lease, SizeClass, budget::Budget};
 use crate::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 use rdma_core::{Access, MemoryRegion, ProtectionDomain};
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
     time::{Duration, Instant},
 };
 use tokio::runtime::Handle;
@@ -16,16 +19,20 @@ const LARGEST_BUFFER: usize = 1 << 31;
 /// Keeps a pool that really needs all of its budget from registering over and over.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
-type Shelves = Mutex<BTreeMap<usize, Arc<Shelf>>>;
+type SizeClasses = Mutex<BTreeMap<usize, Arc<SizeClass>>>;
 
-/// What the shelves of a pool have in common.
+/// What the classes of a pool have in common.
 pub(super) struct Registry {
+    id: u64,
     domain: ProtectionDomain,
+    pooled_bytes: AtomicUsize,
+    /// What is registered with the domain besides the pool.
+    foreign_bytes: Arc<AtomicUsize>,
     pub runtime: Handle,
     pub budget: Budget,
     /// Each block's addresses and local key, by its first address.
     blocks: RwLock<BTreeMap<usize, (Range<usize>, u32)>>,
-    shelves: Weak<Shelves>,
+    classes: Weak<SizeClasses>,
     next_trim: Mutex<Instant>,
 }
 
@@ -41,6 +48,7 @@ impl Registry {
     pub fn register(self: &Arc<Self>, length: usize) -> Result<Block> {
         let region = MemoryRegion::allocate(&self.domain, length, Access::LOCAL_WRITE)?;
         let start = region.as_ptr().addr();
+        self.pooled_bytes.fetch_add(length, Ordering::Relaxed);
         self.blocks
             .write()
             .insert(start, (start..start + length, region.local_key()));
@@ -51,14 +59,14 @@ impl Registry {
         })
     }
 
-    /// Deregisters the blocks that nobody uses, on all shelves. It can block.
+    /// Deregisters the blocks that nobody uses, on all classes. It can block.
     pub fn trim(&self) {
-        let list = |shelves: Arc<Shelves>| shelves.lock().values().cloned().collect();
-        let shelves: Vec<_> = self.shelves.upgrade().map_or_else(Vec::new, list);
-        shelves.iter().for_each(|shelf| shelf.trim());
+        let list = |classes: Arc<SizeClasses>| classes.lock().values().cloned().collect();
+        let classes: Vec<_> = self.classes.upgrade().map_or_else(Vec::new, list);
+        classes.iter().for_each(|class| class.trim());
     }
 
-    /// For a shelf that finds the budget spent, perhaps on sizes that are no longer wanted.
+    /// For a class that finds the budget spent, perhaps on sizes that are no longer wanted.
     #[cold]
     pub fn trim_in_background(self: &Arc<Self>) {
         let (mut next_trim, now) = (self.next_trim.lock(), Instant::now());
@@ -76,13 +84,17 @@ impl Drop for Block {
             .blocks
             .write()
             .remove(&self.region.as_ptr().addr());
+        self.registry
+            .pooled_bytes
+            .fetch_sub(self.region.size(), Ordering::Relaxed);
         self.registry.budget.refund(self.charge);
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Pool {
     registry: Arc<Registry>,
-    shelves: Arc<Shelves>,
+    classes: Arc<SizeClasses>,
     source_key: Option<u32>,
 }
 
@@ -93,44 +105,48 @@ impl Pool {
             Budget::new(budget, attributes.pins_memory),
             attributes.source_key,
         );
-        let shelves = Arc::default();
+        let classes = Arc::default();
+        static POOLS: AtomicU64 = AtomicU64::new(0);
         let registry = Arc::new(Registry {
+            id: POOLS.fetch_add(1, Ordering::Relaxed),
+            pooled_bytes: AtomicUsize::new(0),
+            foreign_bytes: Arc::default(),
             domain,
             runtime,
             budget,
             blocks: RwLock::default(),
-            shelves: Arc::downgrade(&shelves),
+            classes: Arc::downgrade(&classes),
             next_trim: Mutex::new(Instant::now()),
         });
         Self {
             registry,
-            shelves,
+            classes,
             source_key,
         }
     }
 
-    pub fn shelf(&self, buffer_bytes: usize) -> Arc<Shelf> {
-        let new = || Arc::new(Shelf::new(self.registry.clone(), buffer_bytes));
-        self.shelves
+    pub fn class(&self, buffer_bytes: usize) -> Arc<SizeClass> {
+        let new = || Arc::new(SizeClass::new(self.registry.clone(), buffer_bytes));
+        self.classes
             .lock()
             .entry(buffer_bytes)
             .or_insert_with(new)
             .clone()
     }
 
-    /// The shelf for a buffer of any length. Sizes are rounded up by at most a quarter, so that
-    /// there are few shelves.
-    pub fn shelf_holding(&self, length: usize) -> Result<Arc<Shelf>> {
+    /// The class for a buffer of any length. Sizes are rounded up by at most a quarter, so that
+    /// there are few classes.
+    pub fn class_holding(&self, length: usize) -> Result<Arc<SizeClass>> {
         if length > LARGEST_BUFFER {
             let message = format!("a buffer holds at most {LARGEST_BUFFER} bytes, not {length}");
             return Err(Error::invalid(message));
         }
         let step = (length.next_power_of_two() / 8).max(512);
-        Ok(self.shelf(length.max(1).next_multiple_of(step)))
+        Ok(self.class(length.max(1).next_multiple_of(step)))
     }
 
     pub fn try_take_holding(&self, length: usize) -> Option<Lease> {
-        self.shelf_holding(length).ok()?.try_take()
+        self.class_holding(length).ok()?.try_take()
     }
 
     /// Whether `lease` is registered in this pool's protection domain.
@@ -154,12 +170,22 @@ impl Pool {
         self.registry.trim();
     }
 
+    /// The bytes of the pool's own blocks.
     pub fn registered_bytes(&self) -> usize {
-        self.registry
-            .blocks
-            .read()
-            .values()
-            .map(|(addresses, _)| addresses.len())
-            .sum()
+        self.registry.pooled_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Counts the bytes of regions and grants.
+    pub fn foreign_bytes(&self) -> &Arc<AtomicUsize> {
+        &self.registry.foreign_bytes
+    }
+
+    /// Tells it from every other pool of the process, past or present.
+    pub(super) fn id(&self) -> u64 {
+        self.registry.id
+    }
+
+    pub(super) fn domain(&self) -> &ProtectionDomain {
+        &self.registry.domain
     }
 }

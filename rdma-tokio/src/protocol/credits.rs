@@ -2,7 +2,7 @@
 
 use super::{
     CONTROL_SLOTS, Fault, Size,
-    header::{CONTROL_MASK, DATA_MASK, Grant},
+    header::{CONTROL_MASK, CreditUpdate, DATA_MASK},
     sizing,
 };
 
@@ -10,7 +10,7 @@ pub(super) struct Credits {
     depth: u32,
     data: u32,
     control: u32,
-    latest: Grant,
+    latest: CreditUpdate,
 }
 
 impl Credits {
@@ -20,7 +20,7 @@ impl Credits {
             depth,
             data,
             control: CONTROL_SLOTS,
-            latest: Grant::default(),
+            latest: CreditUpdate::default(),
         }
     }
 
@@ -33,7 +33,7 @@ impl Credits {
     }
 
     #[inline]
-    pub fn update(&mut self, grant: Grant) -> Result<(), Fault> {
+    pub fn update(&mut self, grant: CreditUpdate) -> Result<(), Fault> {
         let data = self.data + (grant.data.wrapping_sub(self.latest.data) & DATA_MASK);
         let control =
             self.control + (grant.control.wrapping_sub(self.latest.control) & CONTROL_MASK);

@@ -1,8 +1,11 @@
 //! Entry points for a fuzzer. Each panics if its input breaks a promise.
 
-use super::{Role, Session, Size, Terms, Tuning, handshake::Refusal, sizing};
+use super::{
+    Features, ProbeByte, Role, Session, Size, Terms, Tuning, handshake::Refusal, recorder::record,
+    sizing,
+};
 use bytes::{Buf, Bytes, TryGetError};
-use rdma_core::Mtu;
+use rdma_core::{Mtu, RemoteAddress};
 
 const TERMS: Terms = Terms {
     mtu: Mtu::MAX,
@@ -11,11 +14,7 @@ const TERMS: Terms = Terms {
     buffer_size: u32::MAX,
     max_message_size: u32::MAX,
     read_depth: u8::MAX,
-    immediate: true,
-};
-const TUNING: Tuning = Tuning {
-    credit_threshold: None,
-    signal_interval: 4,
+    features: Features::all(),
 };
 static ZEROS: [u8; 1 << 15] = [0; 1 << 15];
 
@@ -33,9 +32,14 @@ pub fn fuzz_handshake(input: &[u8]) {
     assert!(terms.send_depth.max(terms.recv_depth) <= sizing::MAX_DEPTH);
     assert!((sizing::MIN_BUFFER..=sizing::MAX_BUFFER).contains(&terms.buffer_size));
     let mut victim = Victim::new(Role::Connector, terms);
-    victim.session.admit(Bytes::from_static(b"!"));
+    victim.session.admit(Bytes::from_static(b"!").into());
     victim.pump(Size::Small);
-    assert_eq!(victim.session.next_sequence(), 2, "ready and one message");
+    let stats = &victim.session.stats;
+    assert_eq!(
+        stats.work_requests - stats.control_requests,
+        1,
+        "one message"
+    );
 }
 
 /// Plays `input` as a peer's frames, mixed with this end's own calls. The session may refuse a
@@ -67,8 +71,20 @@ struct Victim {
 
 impl Victim {
     fn new(role: Role, terms: Terms) -> Self {
+        let probe_byte = ProbeByte {
+            remote: RemoteAddress::default(),
+            local_key: 0,
+        };
+        let tuning = Tuning {
+            signal_interval: 4,
+            probe_byte: terms
+                .features
+                .contains(Features::PROBE_TARGET)
+                .then_some(probe_byte),
+            ..Tuning::PLAIN
+        };
         let mut victim = Self {
-            session: Session::new(role, &terms, TUNING),
+            session: Session::new(role, &terms, tuning),
             terms,
             receives: sizing::receive_slots(sizing::initial_window(terms.recv_depth)),
             unread: 0,
@@ -87,7 +103,7 @@ impl Victim {
                     .min(limit)
                     .min(ZEROS.len());
                 if session.has_room() && !session.is_closing() && !session.peer_stopped() {
-                    session.admit(Bytes::from_static(&ZEROS[..length]));
+                    session.admit(Bytes::from_static(&ZEROS[..length]).into());
                 }
             }
             3 => {
@@ -125,22 +141,12 @@ impl Victim {
 
     fn pump(&mut self, size: Size) {
         let Self { session, terms, .. } = self;
-        while session.next_receive().is_some() {
-            session.posted_receive(size);
+        session.refill(|_| {
             self.receives += 1;
-            assert!(self.receives <= sizing::receive_slots(terms.recv_depth));
-        }
-        while let Ok(Some(frame)) = session.next_data(size) {
-            let mut payload = Vec::new();
-            session.begin_data(&frame);
-            session.take_into(&frame, &mut payload);
-            session.send_data(());
-            assert_eq!(payload.len(), frame.length);
-            assert!(frame.length <= sizing::capacity(size, terms.buffer_size));
-        }
-        while let Some(kind) = session.next_control() {
-            session.send_control(kind, ());
-        }
+            Some(size)
+        });
+        assert!(self.receives <= sizing::receive_slots(terms.recv_depth));
+        record(session, sizing::capacity(size, terms.buffer_size));
         let slots = sizing::send_slots(terms.send_depth, terms.read_depth.into());
         assert!(session.next_sequence() - session.retired() <= slots.into());
     }

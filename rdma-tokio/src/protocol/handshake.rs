@@ -11,7 +11,17 @@ const HELLO_MAGIC: [u8; 4] = *b"RTok";
 const REFUSAL_MAGIC: [u8; 4] = *b"RTno";
 const VERSION: u8 = 1;
 const HELLO_LENGTH: usize = 24;
-const IMMEDIATE_DATA: u8 = 1;
+
+bitflags::bitflags! {
+    /// What the wire may have beyond its base. Each needs both ends.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Features: u8 {
+        /// Headers travel as immediate data.
+        const IMMEDIATE_DATA = 1;
+        /// Each end names a byte for the other's keepalive to READ.
+        const PROBE_TARGET = 2;
+    }
+}
 
 /// One end's upper bounds, or what both ends agreed on as seen from one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +32,7 @@ pub(crate) struct Terms {
     pub buffer_size: u32,
     pub max_message_size: u32,
     pub read_depth: u8,
-    /// Headers travel as immediate data.
-    pub immediate: bool,
+    pub features: Features,
 }
 
 /// Why a hello cannot be used.
@@ -48,6 +57,10 @@ impl fmt::Display for BadHello {
 }
 
 impl Terms {
+    pub fn has_immediate_data(&self) -> bool {
+        self.features.contains(Features::IMMEDIATE_DATA)
+    }
+
     /// Both ends compute the same values, with the depths swapped.
     pub fn agree(&self, peer: &Self) -> Self {
         Self {
@@ -57,7 +70,7 @@ impl Terms {
             buffer_size: self.buffer_size.min(peer.buffer_size),
             max_message_size: self.max_message_size.min(peer.max_message_size),
             read_depth: self.read_depth.min(peer.read_depth),
-            immediate: self.immediate && peer.immediate,
+            features: self.features & peer.features,
         }
     }
 
@@ -69,7 +82,7 @@ impl Terms {
         hello.put_u16(self.send_depth as u16);
         hello.put_u16(self.recv_depth as u16);
         hello.put_u8(self.read_depth);
-        hello.put_u8(if self.immediate { IMMEDIATE_DATA } else { 0 });
+        hello.put_u8(self.features.bits());
         hello.put_u32(self.buffer_size);
         hello.put_u32(self.max_message_size);
         hello.put_slice(user_data);
@@ -99,7 +112,7 @@ impl Terms {
             send_depth: at_least(fields.get_u16().into(), 1, "send depth")?.min(MAX_DEPTH),
             recv_depth: at_least(fields.get_u16().into(), 1, "receive depth")?.min(MAX_DEPTH),
             read_depth: fields.get_u8(),
-            immediate: fields.get_u8() & IMMEDIATE_DATA != 0,
+            features: Features::from_bits_truncate(fields.get_u8()),
             buffer_size: at_least(fields.get_u32(), MIN_BUFFER, "buffer size")?.min(MAX_BUFFER),
             max_message_size: at_least(fields.get_u32(), 1, "message limit")?,
         };
@@ -168,7 +181,7 @@ mod tests {
             buffer_size: 64 << 10,
             max_message_size: 64 << 20,
             read_depth: 8,
-            immediate: true,
+            features: Features::IMMEDIATE_DATA,
         }
     }
 
@@ -195,7 +208,7 @@ mod tests {
     #[test]
     fn a_later_version_with_more_fields_and_features_is_understood() {
         let mut hello = [&HELLO[..24], b"more", b"hi\0"].concat();
-        (hello[5], hello[6], hello[15]) = (9, 28, 0xff);
+        (hello[5], hello[6], hello[15]) = (9, 28, 0xc1);
         assert_eq!(Terms::decode(&hello), Ok((terms(), &b"hi\0"[..])));
     }
 

@@ -5,6 +5,8 @@ use super::Fault;
 pub(crate) const HEADER_LENGTH: usize = 4;
 pub(super) const DATA_MASK: u32 = 0xfff;
 pub(super) const CONTROL_MASK: u32 = 0x7;
+/// Also for a kind whose feature has not been agreed.
+pub(super) const UNKNOWN_KIND: Fault = Fault::Violation("a frame of an unknown kind");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -26,6 +28,8 @@ pub(crate) enum Kind {
     EndAck = 8,
     /// The sender of this frame reads no more.
     Stop = 9,
+    /// A byte that the keepalive may READ.
+    Target = 10,
 }
 
 impl Kind {
@@ -36,7 +40,7 @@ impl Kind {
 
 /// The receives that an end has posted since the handshake.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Grant {
+pub(super) struct CreditUpdate {
     /// For data frames, modulo 4096.
     pub data: u32,
     /// For control frames, modulo 8.
@@ -51,7 +55,7 @@ pub(super) struct Header {
     pub kind: Kind,
     /// This frame took the sender's last data credit.
     pub blocked: bool,
-    pub grant: Grant,
+    pub grant: CreditUpdate,
 }
 
 impl Header {
@@ -76,9 +80,10 @@ impl Header {
             7 => Kind::End,
             8 => Kind::EndAck,
             9 => Kind::Stop,
-            _ => return Err(Fault::Violation("a frame of an unknown kind")),
+            10 => Kind::Target,
+            _ => return Err(UNKNOWN_KIND),
         };
-        let grant = Grant {
+        let grant = CreditUpdate {
             control: bits >> 24 & CONTROL_MASK,
             data: bits >> 12 & DATA_MASK,
             large_run: bits & DATA_MASK,
@@ -97,7 +102,7 @@ mod tests {
 
     #[test]
     fn the_bits_are_as_the_book_says() {
-        let grant = Grant {
+        let grant = CreditUpdate {
             data: 0x123,
             control: 5,
             large_run: 0x456,
@@ -119,7 +124,9 @@ mod tests {
             .flatten()
             .map(|h| (h.encode() >> 28, h.kind))
             .collect();
-        let expected = [Whole, Packed, First, More, Credit, Ready, End, EndAck, Stop];
+        let expected = [
+            Whole, Packed, First, More, Credit, Ready, End, EndAck, Stop, Target,
+        ];
         assert_eq!(known, (1..).zip(expected).collect::<Vec<_>>());
     }
 }

@@ -40,6 +40,7 @@ pub(super) struct Inbox {
     entries: VecDeque<Entry>,
     partial: Option<Partial>,
     unread_bytes: usize,
+    messages: usize,
     max_message: usize,
 }
 
@@ -49,6 +50,7 @@ impl Inbox {
             entries: VecDeque::new(),
             partial: None,
             unread_bytes: 0,
+            messages: 0,
             max_message,
         }
     }
@@ -56,6 +58,12 @@ impl Inbox {
     #[inline]
     pub fn has_message(&self) -> bool {
         !self.entries.is_empty()
+    }
+
+    /// The whole messages that wait to be read.
+    #[inline]
+    pub fn messages(&self) -> usize {
+        self.messages
     }
 
     pub fn is_mid_message(&self) -> bool {
@@ -80,7 +88,7 @@ impl Inbox {
                 Entry::Message(payload.into_bytes())
             }
             (Kind::Packed, None) => {
-                self.check_packing(bytes)?;
+                self.messages += self.count_packed(bytes)? - 1;
                 Entry::Packed(payload.into_bytes())
             }
             (Kind::First, None) => {
@@ -106,7 +114,9 @@ impl Inbox {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Bytes> {
-        if let Entry::Packed(frame) = self.entries.front_mut()? {
+        let entry = self.entries.front_mut()?;
+        self.messages -= 1;
+        if let Entry::Packed(frame) = entry {
             let length = usize::from(frame.get_u16());
             self.unread_bytes -= PACKED_PREFIX;
             if length < frame.len() {
@@ -132,6 +142,7 @@ impl Inbox {
     fn store(&mut self, entry: Entry) {
         let (Entry::Message(bytes) | Entry::Packed(bytes)) = &entry;
         self.unread_bytes += bytes.len();
+        self.messages += 1;
         self.entries.push_back(entry);
     }
 
@@ -165,15 +176,17 @@ impl Inbox {
         }
     }
 
-    fn check_packing(&self, mut frame: &[u8]) -> Result<(), Fault> {
+    fn count_packed(&self, mut frame: &[u8]) -> Result<usize, Fault> {
         const RAGGED: Fault = Fault::Violation("a packed frame whose lengths do not add up");
+        let mut messages = 0;
         loop {
+            messages += 1;
             let (length, rest) = frame.split_first_chunk::<PACKED_PREFIX>().ok_or(RAGGED)?;
             let length = usize::from(u16::from_be_bytes(*length));
             self.check_length(length)?;
             frame = rest.get(length..).ok_or(RAGGED)?;
             if frame.is_empty() {
-                return Ok(());
+                return Ok(messages);
             }
         }
     }

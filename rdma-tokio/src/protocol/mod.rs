@@ -7,22 +7,29 @@ pub mod fuzzing;
 pub(crate) mod handshake;
 mod header;
 mod inbox;
+mod keepalive;
 mod outbox;
+#[cfg(any(test, feature = "__fuzzing"))]
+mod recorder;
 mod recycler;
 mod send_queue;
 mod session;
 #[cfg(test)]
 mod simulation;
 pub(crate) mod sizing;
+mod transfers;
 mod window;
+mod wire;
 
-pub(crate) use handshake::Terms;
+pub(crate) use handshake::{Features, Terms};
 pub(crate) use header::{HEADER_LENGTH, Kind};
 pub(crate) use inbox::Payload;
-pub(crate) use outbox::{DataFrame, LENGTH_PREFIX};
-pub(crate) use send_queue::Posting;
-pub(crate) use session::{Role, Session, Stall, Tuning};
+pub(crate) use keepalive::{ProbeByte, TARGET_LENGTH};
+pub(crate) use outbox::{Body, LENGTH_PREFIX, Message};
+pub(crate) use session::{Leftover, Role, Session, TURN, Tuning};
+pub(crate) use transfers::{LONGEST_REQUEST, Memory, Piece, Pieces, TransferId, Transfers, Verb};
 pub(crate) use window::Size;
+pub(crate) use wire::{Carriage, Position, Shortage, Staged, Wire};
 
 /// Receives that each end keeps posted for frames that carry no data.
 pub(crate) const CONTROL_SLOTS: u32 = 4;

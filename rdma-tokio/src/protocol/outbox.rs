@@ -11,7 +11,50 @@ const LONGEST_PACKED: usize = 8 << 10;
 /// Charged per message, so that empty ones are bounded too.
 const MESSAGE_COST: usize = 32;
 
-/// The next data frame. It is valid until the outbox changes.
+/// A message in one part or in several, of which none but the first is empty.
+pub(crate) struct Message {
+    pub first: Bytes,
+    pub rest: Vec<Bytes>,
+}
+
+impl Message {
+    /// Joins neighbouring parts that are too short for a frame each.
+    pub fn gather(parts: impl Iterator<Item = Bytes>) -> Self {
+        let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+        let are_short = |one: &Bytes, other: &Bytes| one.len().max(other.len()) <= LONGEST_PACKED;
+        let mut joined = parts.chunk_by(are_short).map(|run| match run {
+            [alone] => alone.clone(),
+            _ => run.concat().into(),
+        });
+        Self {
+            first: joined.next().unwrap_or_default(),
+            rest: joined.collect(),
+        }
+    }
+
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.first.len() + self.rest.iter().map(Bytes::len).sum::<usize>()
+    }
+}
+
+impl From<Bytes> for Message {
+    #[inline]
+    fn from(first: Bytes) -> Self {
+        Self {
+            first,
+            rest: Vec::new(),
+        }
+    }
+}
+
+struct Part {
+    bytes: Bytes,
+    /// The bytes of its message that follow it.
+    following: u32,
+}
+
+/// How the next data frame is cut. It is valid until the outbox changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DataFrame {
     pub kind: Kind,
@@ -23,31 +66,81 @@ pub(crate) struct DataFrame {
     messages: usize,
 }
 
+/// A data frame's bytes, where they lie in the outbox.
+#[derive(Clone, Copy)]
+pub(crate) struct Body<'a> {
+    pub frame: &'a DataFrame,
+    outbox: &'a Outbox,
+}
+
+impl Body<'_> {
+    /// The bytes, if they lie in one piece.
+    #[inline]
+    pub fn contiguous(&self) -> Option<&[u8]> {
+        let part = self.outbox.queue.front()?;
+        let unsent = part.bytes.get(self.outbox.offset..)?;
+        unsent
+            .get(..self.frame.length)
+            .filter(|_| self.frame.kind != Kind::Packed)
+    }
+
+    #[inline]
+    pub fn copy_to(&self, target: &mut impl BufMut) {
+        if let Some(bytes) = self.contiguous() {
+            return target.put_slice(bytes);
+        }
+        for Part { bytes, .. } in self.outbox.queue.range(..self.frame.messages) {
+            target.put_slice(&(bytes.len() as u16).to_be_bytes());
+            target.put_slice(bytes);
+        }
+    }
+}
+
 pub(super) struct Outbox {
-    queue: VecDeque<Bytes>,
-    /// Part of the first message has been sent.
+    queue: VecDeque<Part>,
+    /// What has been sent of the first part.
+    offset: usize,
+    /// Some of the first part's message has been sent.
     started: bool,
+    /// Some of the first part has been sent from where it lies.
+    is_lent: bool,
     bytes: usize,
     limit: usize,
     admitted: u64,
     taken: u64,
+    /// The messages after the first so many wait until so many transfers have been posted.
+    fences: VecDeque<(u64, u64)>,
+    /// Parts that the device may read until so many messages have completed.
+    lent: VecDeque<(u64, Bytes)>,
+    /// Parts that are done with. Their destructors are the user's, so none runs here.
+    pub spent: Vec<Bytes>,
 }
 
 impl Outbox {
     pub fn new(limit: usize) -> Self {
         Self {
             queue: VecDeque::new(),
+            offset: 0,
             started: false,
+            is_lent: false,
             bytes: 0,
             limit,
             admitted: 0,
             taken: 0,
+            fences: VecDeque::new(),
+            lent: VecDeque::new(),
+            spent: Vec::new(),
         }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
+    }
+
+    #[inline]
+    pub fn unsent_bytes(&self) -> usize {
+        self.bytes
     }
 
     /// While there is any room, a message of any size is admitted.
@@ -71,46 +164,85 @@ impl Outbox {
         self.taken
     }
 
+    /// Takes a message of less than 4 GiB.
     #[inline]
-    pub fn push(&mut self, message: Bytes) {
-        self.bytes += message.len();
+    pub fn push(&mut self, message: Message) {
+        let mut following = message.length();
+        self.bytes += following;
         self.admitted += 1;
-        self.queue.push_back(message);
+        let mut push = |bytes: Bytes| {
+            following -= bytes.len();
+            self.queue.push_back(Part {
+                bytes,
+                following: following as u32,
+            });
+        };
+        push(message.first);
+        message.rest.into_iter().for_each(push);
     }
 
+    /// Holds back what is pushed from now on, until this many `transfers` have been posted.
+    pub fn fence(&mut self, transfers: u64) {
+        if self.fences.back().is_none_or(|latest| latest.1 < transfers) {
+            self.fences.push_back((self.admitted, transfers));
+        }
+    }
+
+    #[inline]
+    pub fn is_fenced(&self) -> bool {
+        !self.fences.is_empty()
+    }
+
+    /// Says whether this many `posted` transfers lift any fence.
+    #[inline]
+    pub fn lift_fences(&mut self, posted: u64) -> bool {
+        let lifted = self.fences.partition_point(|fence| fence.1 <= posted);
+        self.fences.drain(..lifted);
+        lifted > 0
+    }
+
+    /// Gives up what has not been sent.
     pub fn clear(&mut self) {
-        (self.queue, self.bytes, self.started) = (VecDeque::new(), 0, false);
+        if self.is_lent {
+            self.pop(self.taken + 1);
+        }
+        self.spent
+            .extend(self.queue.drain(..).map(|part| part.bytes));
+        (self.bytes, self.offset, self.started) = (0, 0, false);
     }
 
     #[inline]
     pub fn plan(&self, capacity: usize) -> Option<DataFrame> {
-        let left = self.queue.front()?.len();
-        let (length, messages) = (left.min(capacity), usize::from(left <= capacity));
+        let unfenced =
+            (self.fences.front()).map_or(usize::MAX, |fence| (fence.0 - self.taken) as usize);
+        let part = self.queue.front().filter(|_| unfenced > 0)?;
+        let left = part.bytes.len() - self.offset;
+        let messages = usize::from(left <= capacity && part.following == 0);
         let (kind, announced) = match (self.started, messages) {
             (true, _) => (Kind::More, None),
-            (false, 0) => (Kind::First, Some(left as u32)),
-            (false, _) => match self.plan_packing(capacity) {
+            (false, 0) => (Kind::First, Some(left as u32 + part.following)),
+            (false, _) => match self.plan_packing(capacity, unfenced) {
                 Some(packed) => return Some(packed),
                 None => (Kind::Whole, None),
             },
         };
         Some(DataFrame {
             kind,
-            length,
+            length: left.min(capacity),
             announced,
             messages,
         })
     }
 
     #[inline]
-    fn plan_packing(&self, capacity: usize) -> Option<DataFrame> {
+    fn plan_packing(&self, capacity: usize, most: usize) -> Option<DataFrame> {
         let (mut length, mut messages) = (0, 0);
-        for message in &self.queue {
-            if message.len() > LONGEST_PACKED || length + PACKED_PREFIX + message.len() > capacity {
+        for Part { bytes, following } in self.queue.iter().take(most) {
+            let packed = length + PACKED_PREFIX + bytes.len();
+            if bytes.len() > LONGEST_PACKED || packed > capacity || *following > 0 {
                 break;
             }
-            length += PACKED_PREFIX + message.len();
-            messages += 1;
+            (length, messages) = (packed, messages + 1);
         }
         (messages > 1).then_some(DataFrame {
             kind: Kind::Packed,
@@ -120,44 +252,61 @@ impl Outbox {
         })
     }
 
-    /// The frame's bytes, if they lie in one piece.
     #[inline]
-    pub fn peek(&self, frame: &DataFrame) -> Option<&[u8]> {
-        self.queue
-            .front()
-            .filter(|_| frame.kind != Kind::Packed)?
-            .get(..frame.length)
+    pub fn body<'a>(&'a self, frame: &'a DataFrame) -> Body<'a> {
+        Body {
+            frame,
+            outbox: self,
+        }
     }
 
-    /// Takes a frame that is not packed, without a copy.
+    /// Takes a frame that has been staged, from where it lies if `in_place`.
     #[inline]
-    pub fn take(&mut self, frame: &DataFrame) -> Bytes {
+    pub fn advance(&mut self, frame: &DataFrame, in_place: bool) {
+        let message = self.taken + 1;
+        self.taken += frame.messages as u64;
+        if frame.kind == Kind::Packed {
+            self.bytes -= frame.length - frame.messages * PACKED_PREFIX;
+            let packed = self.queue.drain(..frame.messages);
+            return self.spent.extend(packed.map(|part| part.bytes));
+        }
         self.bytes -= frame.length;
-        self.taken += frame.messages as u64;
+        self.offset += frame.length;
         self.started = frame.messages == 0;
-        match self.started {
-            true => self
-                .queue
-                .front_mut()
-                .map(|message| message.split_to(frame.length)),
-            false => self.queue.pop_front(),
+        self.is_lent |= in_place;
+        if self
+            .queue
+            .front()
+            .is_some_and(|part| part.bytes.len() == self.offset)
+        {
+            self.pop(message);
         }
-        .unwrap_or_default()
     }
 
-    /// Takes any frame by writing its `length` bytes to `target`.
+    /// Removes the first part, which belongs to the message with this number.
     #[inline]
-    pub fn take_into(&mut self, frame: &DataFrame, target: &mut impl BufMut) {
-        if frame.kind != Kind::Packed {
-            return target.put_slice(&self.take(frame));
+    fn pop(&mut self, message: u64) {
+        let Some(Part { bytes, .. }) = self.queue.pop_front() else {
+            return;
+        };
+        self.offset = 0;
+        match std::mem::take(&mut self.is_lent) {
+            true => self.lent.push_back((message, bytes)),
+            false => self.spent.push(bytes),
         }
-        self.bytes -= frame.length - frame.messages * PACKED_PREFIX;
-        self.taken += frame.messages as u64;
-        for message in self.queue.range(..frame.messages) {
-            target.put_slice(&(message.len() as u16).to_be_bytes());
-            target.put_slice(message);
+    }
+
+    /// Takes back what the device has read of the first `sent` messages.
+    #[inline]
+    pub fn retire(&mut self, sent: u64) {
+        while self.lent.front().is_some_and(|lent| lent.0 <= sent) {
+            self.spent.extend(self.lent.pop_front().map(|lent| lent.1));
         }
-        // Dropping a message is an atomic operation, which would wait for each copy's cache miss.
-        self.queue.drain(..frame.messages);
+    }
+
+    /// Gives up what the device may still read.
+    pub fn take_lent(&mut self) -> impl Send + use<> {
+        self.clear();
+        std::mem::take(&mut self.lent)
     }
 }

@@ -1,20 +1,19 @@
-//! One end of a connection: `handle_*` feeds it, `next_*` says what to post and `send_*` records it.
+//! One end of a connection: `handle_*` feeds it, and `refill` and `transmit` drain it.
 
 mod application;
 #[cfg(test)]
 mod tests;
+mod transmit;
+
+pub(crate) use transmit::{Leftover, TURN};
 
 use super::{
-    DataFrame, Fault, Kind, Payload, Posting, Size, Terms,
-    credits::Credits,
-    header::Header,
-    inbox::Inbox,
-    outbox::Outbox,
-    send_queue::{Purpose, SendQueue},
-    sizing,
+    Fault, Kind, Payload, ProbeByte, Size, Terms, Transfers, credits::Credits, header::Header,
+    inbox::Inbox, keepalive::Keepalive, outbox::Outbox, send_queue::SendQueue, sizing,
     window::Window,
 };
-use bytes::{BufMut, Bytes};
+use crate::Stats;
+use transmit::Stall;
 
 /// The outbox holds this many full frames.
 const OUTBOX_FRAMES: usize = 4;
@@ -25,19 +24,30 @@ pub(crate) enum Role {
     Acceptor,
 }
 
-/// Settings that the peer need not know.
+/// Settings, and traits of the device, that the peer need not know.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
     pub credit_threshold: Option<u32>,
     pub signal_interval: u32,
+    pub acknowledged_sends: bool,
+    pub binds_need_idle_queue: bool,
+    pub reads_need_own_queue: bool,
+    pub empty_reads: bool,
+    /// If the ends have agreed on probe targets.
+    pub probe_byte: Option<ProbeByte>,
 }
 
-/// Why admitted data is not going out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stall {
-    Credit,
-    SendQueue,
-    Pool,
+#[cfg(any(test, feature = "__fuzzing"))]
+impl Tuning {
+    pub const PLAIN: Self = Self {
+        credit_threshold: None,
+        signal_interval: 1,
+        acknowledged_sends: true,
+        binds_need_idle_queue: false,
+        reads_need_own_queue: false,
+        empty_reads: true,
+        probe_byte: None,
+    };
 }
 
 /// The progress of a control frame that is sent at most once.
@@ -66,7 +76,16 @@ pub(crate) struct Session<H> {
     window: Window,
     inbox: Inbox,
     outbox: Outbox,
-    queue: SendQueue<H>,
+    queue: SendQueue<Option<H>>,
+    pub transfers: Transfers,
+    keepalive: Keepalive,
+    pub stats: Stats,
+    stall: Option<Stall>,
+    read_slots: u32,
+    binds_need_idle_queue: bool,
+    reads_need_own_queue: bool,
+    /// Nothing is posted until the send queue is empty, for a request that needs it so.
+    is_draining: bool,
     /// The messages whose completion somebody has waited for.
     awaited: u64,
     /// The messages that the peer's `EndAck` or `Stop` vouches for, completed or not.
@@ -95,7 +114,20 @@ impl<H> Session<H> {
             window: Window::new(terms.recv_depth, tuning.credit_threshold),
             inbox: Inbox::new(terms.max_message_size as usize),
             outbox: Outbox::new(frame * OUTBOX_FRAMES),
-            queue: SendQueue::new(terms.send_depth, one_sided, tuning.signal_interval),
+            queue: SendQueue::new(
+                terms.send_depth,
+                one_sided,
+                tuning.signal_interval,
+                tuning.acknowledged_sends,
+            ),
+            transfers: Transfers::default(),
+            keepalive: Keepalive::new(tuning.empty_reads, tuning.probe_byte),
+            stats: Stats::default(),
+            stall: None,
+            read_slots: one_sided,
+            binds_need_idle_queue: tuning.binds_need_idle_queue,
+            reads_need_own_queue: tuning.reads_need_own_queue,
+            is_draining: false,
             awaited: 0,
             confirmed: 0,
             ready: false,
@@ -122,10 +154,11 @@ impl<H> Session<H> {
                 "a ready frame that is missing or out of place",
             ));
         }
+        self.keepalive.heard = true;
         self.credits.update(grant)?;
         if !kind.carries_data() {
             self.window.consume_control()?;
-            return self.handle_control(kind, length);
+            return self.handle_control(kind, payload.as_ref());
         }
         if self.end_ack != Signal::Unwanted {
             return Err(Fault::Violation("data after its end of stream"));
@@ -143,9 +176,12 @@ impl<H> Session<H> {
         }
     }
 
-    fn handle_control(&mut self, kind: Kind, length: usize) -> Result<(), Fault> {
+    fn handle_control(&mut self, kind: Kind, body: &[u8]) -> Result<(), Fault> {
         match kind {
-            _ if length > 0 => return Err(Fault::Violation("a control frame with a payload")),
+            Kind::Target => self.keepalive.handle_target(body)?,
+            _ if !body.is_empty() => {
+                return Err(Fault::Violation("a control frame with a payload"));
+            }
             Kind::Ready => self.ready = true,
             Kind::End if self.inbox.is_mid_message() => {
                 return Err(Fault::Violation("an end of stream inside a message"));
@@ -169,11 +205,26 @@ impl<H> Session<H> {
         Ok(())
     }
 
-    /// Takes a successful send completion, and says whether it was for a one-sided request. `None`
-    /// if no such request is outstanding.
+    /// Takes a successful completion of the send queue, and says whether it was outstanding.
     #[inline]
-    pub fn handle_sent(&mut self, sequence: u64) -> Option<bool> {
-        Some(self.queue.retire(sequence)? == Purpose::OneSided)
+    pub fn handle_sent(&mut self, sequence: u64) -> bool {
+        let Some(is_answer) = self.queue.complete(sequence) else {
+            return false;
+        };
+        self.keepalive.heard |= is_answer;
+        self.outbox.retire(self.queue.sent_messages());
+        self.transfers.retire(self.queue.retired());
+        true
+    }
+
+    /// Takes a tick of the keepalive, and says whether the peer still counts as alive.
+    pub fn handle_keepalive(&mut self) -> bool {
+        self.keepalive.look()
+    }
+
+    /// Whether the latest tick of the keepalive found the peer silent.
+    pub fn suspects_peer(&self) -> bool {
+        self.keepalive.is_suspicious()
     }
 
     /// Frees what can no longer be sent or completed.
@@ -190,161 +241,18 @@ impl<H> Session<H> {
             .wanted(self.inbox.has_message() && self.inbox.buffered() > self.window_bytes)
     }
 
-    /// Records a posted receive, which need not have the size that was asked for.
+    /// Posts the receives that are wanted, as far as `post` has buffers. It gives the size of the one
+    /// that it found, which need not be the size that was asked for.
     #[inline]
-    pub fn posted_receive(&mut self, size: Size) {
-        self.window.posted(size);
+    pub fn refill(&mut self, mut post: impl FnMut(Size) -> Option<Size>) {
+        while let Some(size) = self.next_receive().and_then(&mut post) {
+            self.window.posted(size);
+        }
     }
 
     /// The receives that will be wanted once nothing is withheld.
     pub fn vacant_receives(&self) -> usize {
         self.window.vacancies() as usize
-    }
-
-    /// The next data frame that fits a send buffer of size `largest`.
-    #[inline]
-    pub fn next_data(&self, largest: Size) -> Result<Option<DataFrame>, Stall> {
-        if self.outbox.is_empty() || !self.ready {
-            Ok(None)
-        } else if self.credits.data() == 0 {
-            Err(Stall::Credit)
-        } else if !self.queue.has_room(Purpose::Data) {
-            Err(Stall::SendQueue)
-        } else {
-            let capacity = self
-                .capacity()
-                .min(sizing::capacity(largest, self.buffer_size));
-            Ok(self.outbox.plan(capacity))
-        }
-    }
-
-    #[inline]
-    pub fn has_unsent(&self) -> bool {
-        !self.outbox.is_empty()
-    }
-
-    /// Whether what is admitted fills a frame, so that waiting would pack no more into it.
-    #[inline]
-    pub fn fills_a_frame(&self) -> bool {
-        self.outbox.fills(self.capacity())
-    }
-
-    #[inline]
-    fn capacity(&self) -> usize {
-        sizing::capacity(self.credits.next_size(), self.buffer_size)
-    }
-
-    /// The frame's bytes, if they can be sent from where they lie.
-    #[inline]
-    pub fn peek(&self, frame: &DataFrame) -> Option<&[u8]> {
-        self.outbox.peek(frame)
-    }
-
-    /// Takes the bytes that [`peek`](Self::peek) showed.
-    #[inline]
-    pub fn take(&mut self, frame: &DataFrame) -> Bytes {
-        self.outbox.take(frame)
-    }
-
-    /// Takes the frame's bytes by copying them.
-    #[inline]
-    pub fn take_into(&mut self, frame: &DataFrame, target: &mut impl BufMut) {
-        self.outbox.take_into(frame, target);
-    }
-
-    /// Spends a credit on the frame, and gives its header. Take its bytes next.
-    #[inline]
-    pub fn begin_data(&mut self, frame: &DataFrame) -> u32 {
-        self.credits.spend_data();
-        let blocked = self.credits.data() == 0;
-        Header {
-            kind: frame.kind,
-            blocked,
-            grant: self.window.announce(),
-        }
-        .encode()
-    }
-
-    /// Records the frame whose bytes have just been taken.
-    #[inline]
-    pub fn send_data(&mut self, held: H) -> Posting {
-        self.queue.push(Purpose::Data, self.outbox.taken(), held)
-    }
-
-    /// The next control frame.
-    ///
-    /// The last credit is spent only on a frame that returns two, so both ends cannot run dry; and
-    /// a frame that only returns control credit returns at least two, so such frames die out.
-    #[inline]
-    pub fn next_control(&self) -> Option<Kind> {
-        let returns_control = self.window.control_owed() >= 2;
-        let kind = if !self.ready {
-            (self.role == Role::Connector).then_some(Kind::Ready)?
-        } else if self.stop == Signal::Due {
-            Kind::Stop
-        } else if self.end_ack == Signal::Due {
-            Kind::EndAck
-        } else if self.end == Signal::Due && self.outbox.is_empty() && !self.peer_stopped {
-            Kind::End
-        } else {
-            (returns_control || self.window.update_is_due()).then_some(Kind::Credit)?
-        };
-        let affordable = self.credits.control() > u32::from(!returns_control);
-        (affordable && self.queue.has_room(Purpose::Control)).then_some(kind)
-    }
-
-    /// Records a control frame, and gives its header.
-    pub fn send_control(&mut self, kind: Kind, held: H) -> (u32, Posting) {
-        self.credits.spend_control();
-        let posting = self.queue.push(Purpose::Control, self.outbox.taken(), held);
-        match kind {
-            Kind::Ready => self.ready = true,
-            Kind::End => self.end = Signal::Posted(posting.sequence),
-            Kind::EndAck => self.end_ack = Signal::Posted(posting.sequence),
-            Kind::Stop => self.stop = Signal::Posted(posting.sequence),
-            _ => {}
-        }
-        let grant = match kind {
-            Kind::Stop => self.window.announce_last(),
-            _ => self.window.announce(),
-        };
-        let header = Header {
-            kind,
-            blocked: false,
-            grant,
-        };
-        (header.encode(), posting)
-    }
-
-    pub fn has_one_sided_room(&self) -> bool {
-        self.queue.has_room(Purpose::OneSided)
-    }
-
-    pub fn send_one_sided(&mut self, held: H) -> Posting {
-        self.queue
-            .push(Purpose::OneSided, self.outbox.taken(), held)
-    }
-
-    /// Whether the latest request can do without a completion, provided that the chain holds no
-    /// memory. That spares a fed request and its answer one wake-up each.
-    #[inline]
-    pub fn may_end_chain_quietly(&self) -> bool {
-        self.queue.will_report(self.awaited) && self.queue.can_put_off_signal()
-    }
-
-    /// Whether messages that went out quietly are awaited after all, so that some signalled request
-    /// has to follow them.
-    #[inline]
-    pub fn needs_completion(&self) -> bool {
-        !self
-            .queue
-            .will_report(self.awaited.min(self.outbox.taken()))
-    }
-
-    /// Records that the latest request was signalled.
-    #[inline]
-    pub fn end_chain(&mut self) {
-        self.queue.end_chain();
     }
 
     /// Every request below this sequence number has succeeded.
@@ -353,13 +261,24 @@ impl<H> Session<H> {
         self.queue.retired()
     }
 
-    #[inline]
+    #[cfg(any(test, feature = "__fuzzing"))]
     pub fn next_sequence(&self) -> u64 {
         self.queue.next_sequence()
     }
 
-    /// Gives up what the outstanding requests hold, once the queue pair is gone.
-    pub fn release(&mut self) -> impl Sized + use<H> {
-        self.queue.release()
+    /// The messages that are done with, for the caller to drop.
+    #[inline]
+    pub fn spent(&mut self) -> &mut Vec<bytes::Bytes> {
+        &mut self.outbox.spent
+    }
+
+    /// Gives up what the outstanding requests hold, once the queue pair is gone. If the device
+    /// `may_still_write`, the caller must leak that.
+    pub fn release(&mut self, may_still_write: bool) -> impl Send + use<H>
+    where
+        H: Send,
+    {
+        self.transfers.release(may_still_write);
+        (self.queue.release(), self.outbox.take_lent())
     }
 }

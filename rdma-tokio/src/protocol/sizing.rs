@@ -1,7 +1,6 @@
 //! How settings and device limits become queue and buffer sizes.
 
 use super::{CONTROL_SLOTS, HEADER_LENGTH, LENGTH_PREFIX, Size};
-use crate::Config;
 
 /// With the control slots, this stays below the 4096 at which the header's counters wrap.
 pub(crate) const MAX_DEPTH: u32 = 4000;
@@ -49,14 +48,9 @@ pub(crate) fn receive_slots(recv_depth: u32) -> u32 {
     recv_depth + CONTROL_SLOTS
 }
 
-/// The entries of a shared completion queue.
-pub(crate) fn queue_entries(config: &Config, device_maximum: u32) -> u32 {
-    let each = send_slots(config.send_depth.min(MAX_DEPTH), config.read_depth)
-        + receive_slots(config.recv_depth.min(MAX_DEPTH));
-    let entries = config
-        .cq_entries
-        .unwrap_or(config.connections_per_cq.saturating_mul(each));
-    entries.min(device_maximum)
+/// The completion queue entries that a connection with these settings reserves at most.
+pub(crate) fn queue_entries(send_depth: u32, recv_depth: u32, read_depth: u32) -> u32 {
+    send_slots(send_depth.min(MAX_DEPTH), read_depth) + receive_slots(recv_depth.min(MAX_DEPTH))
 }
 
 /// Fits the wished send, receive and read depths into a device's queues, or gives `None` if not

@@ -3,7 +3,7 @@
 
 use super::{
     CONTROL_SLOTS, Fault,
-    header::{DATA_MASK, Grant},
+    header::{CreditUpdate, DATA_MASK},
     sizing,
 };
 
@@ -38,9 +38,8 @@ impl Posted {
         Ok(())
     }
 
-    fn announce(&mut self) -> u32 {
-        self.announced += self.owed;
-        std::mem::take(&mut self.owed)
+    fn announce(&mut self) {
+        self.announced += std::mem::take(&mut self.owed);
     }
 }
 
@@ -51,7 +50,7 @@ pub(super) struct Window {
     threshold: Option<u32>,
     data: Posted,
     control: Posted,
-    grant: Grant,
+    grant: CreditUpdate,
     calm_frames: u32,
     /// Receives are large while this is above 0.
     large_for: u32,
@@ -73,7 +72,7 @@ impl Window {
                 announced: CONTROL_SLOTS,
                 owed: 0,
             },
-            grant: Grant::default(),
+            grant: CreditUpdate::default(),
             calm_frames: 0,
             large_for: 0,
         }
@@ -121,10 +120,12 @@ impl Window {
 
     #[inline]
     pub fn posted(&mut self, size: Size) {
-        match self.control.total() < CONTROL_SLOTS {
-            true => self.control.owed += 1,
-            false => self.data.owed += 1,
-        }
+        let (class, granted) = match self.control.total() < CONTROL_SLOTS {
+            true => (&mut self.control, &mut self.grant.control),
+            false => (&mut self.data, &mut self.grant.data),
+        };
+        class.owed += 1;
+        *granted = granted.wrapping_add(1);
         self.grant.large_run = match size {
             Size::Large => self.grant.large_run.saturating_add(1),
             Size::Small => 0,
@@ -145,21 +146,27 @@ impl Window {
         self.control.owed
     }
 
-    /// Tells of every posted receive, which is what gives `large_run` its meaning.
+    /// What the next frame tells the peer: every posted receive, which is what gives `large_run`
+    /// its meaning.
     #[inline]
-    pub fn announce(&mut self) -> Grant {
-        self.grant.data = self.grant.data.wrapping_add(self.data.announce());
-        self.grant.control = self.grant.control.wrapping_add(self.control.announce());
+    pub fn grant(&self) -> CreditUpdate {
         self.grant
     }
 
-    /// As [`announce`](Self::announce), for a `Stop`.
-    pub fn announce_last(&mut self) -> Grant {
-        let grant = self.announce();
-        let granted = grant.data.wrapping_add(sizing::initial_window(self.depth));
-        Grant {
-            large_run: granted.wrapping_sub(self.data.announced) & DATA_MASK,
-            ..grant
+    /// As [`grant`](Self::grant), for a `Stop`.
+    pub fn last_grant(&self) -> CreditUpdate {
+        let granted = (self.grant.data).wrapping_add(sizing::initial_window(self.depth));
+        let large_run = granted.wrapping_sub(self.data.total()) & DATA_MASK;
+        CreditUpdate {
+            large_run,
+            ..self.grant
         }
+    }
+
+    /// Records that a frame has carried the grant.
+    #[inline]
+    pub fn announce(&mut self) {
+        self.data.announce();
+        self.control.announce();
     }
 }

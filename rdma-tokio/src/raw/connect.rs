@@ -1,14 +1,14 @@
 //! Connecting a queue pair: by exchanging addresses, or through the connection manager.
 
 use super::{
-    Address, Kind, Params, QueuePair, Request,
-    lifetime::Objects,
-    shared::{Awaited, Phase, Shared},
+    Address, Kind, Params, Port, QueuePair, Request,
+    shared::{Awaited, Phase, Shared, State},
 };
 use crate::{
-    Endpoint, Error, Result,
-    manager::{Path, check_user_data, unexpected},
+    Error, Result,
+    manager::{check_user_data, find_path},
     protocol::sizing,
+    queue_pair::{Path, QueuePair as Objects, unexpected},
     reactor::CmEvents,
 };
 use bytes::Bytes;
@@ -43,8 +43,8 @@ impl QueuePair {
         let reads = if self.is_reliable() { reads } else { 0 };
         let link = round_reads_down(adapter.config.link(self.port().mtu(), reads));
         let connect =
-            move |own: &mut Objects| Ok(own.queue_pair.connect(&peer, first_packet, &link)?);
-        self.handshake(self.slowly(connect)).await
+            move |own: &mut Objects| Ok(own.handle().connect(&peer, first_packet, &link)?);
+        self.handshake(self.with_objects(connect)).await
     }
 
     /// Connects an RC queue pair through rdma_cm to any program that listens at `address`, and
@@ -65,24 +65,25 @@ impl QueuePair {
     /// Dropping the future ends the queue pair.
     pub async fn dial(&self, address: impl ToSocketAddrs, data: &[u8]) -> Result<Bytes> {
         self.check_manageable(data, CmId::MAX_CONNECT_DATA)?;
-        let (endpoint, data) = (Endpoint(self.port().resources().clone()), data.to_vec());
+        let (resources, data) = (self.port().resources(), data.to_vec());
         let find = async |address| {
-            let path = Path::find(&endpoint.0, None, address).await?;
+            let path = find_path(resources, None, address).await?;
             self.check_port(&path.id).map(|()| (path, address))
         };
         self.handshake(async {
-            let found = endpoint.first_that_works(address, &find);
+            let found = resources.first_that_works(address, &find);
             let (path, address) = found.await?;
-            let shared = self.shared().clone();
+            let port = self.port().clone();
             let request = move |own: &mut Objects| {
                 let Path { id, events, .. } = path.into_inner();
-                let link = link(&shared, own, &id, None);
-                let id = own.id.insert(id);
-                id.prepare(&own.queue_pair)?;
-                id.connect(&own.queue_pair, &link, &data)?;
-                Ok(events)
+                let link = link(&port, own, &id, None);
+                let sent = id
+                    .prepare(own.handle())
+                    .and_then(|()| id.connect(own.handle(), &link, &data));
+                own.id = Some(id);
+                Ok(sent.map(|()| events)?)
             };
-            let answer = async { self.await_answer(self.slowly(request).await?).await };
+            let answer = async { self.await_answer(self.with_objects(request).await?).await };
             (answer.await).map_err(|error| error.context(format_args!("cannot dial {address}")))
         })
         .await
@@ -94,13 +95,13 @@ impl QueuePair {
             CmEventKind::Rejected(rejection) => return Err(refused(rejection)),
             other => return Err(unexpected(other)),
         };
-        let shared = self.shared().clone();
+        let port = self.port().clone();
         let establish = move |own: &mut Objects| {
             let id = own.id.as_ref().expect("the request has been sent");
-            id.establish(&own.queue_pair, &link(&shared, own, id, Some(&offer)))?;
+            id.establish(own.handle(), &link(&port, own, id, Some(&offer)))?;
             Ok(offer.private_data.into())
         };
-        let data = self.slowly(establish).await?;
+        let data = self.with_objects(establish).await?;
         self.follow(events);
         Ok(data)
     }
@@ -119,17 +120,18 @@ impl QueuePair {
     pub async fn accept(&self, request: Request, data: &[u8]) -> Result<()> {
         self.check_manageable(data, CmId::MAX_ACCEPT_DATA)?;
         self.check_port(&request.pending.0)?;
-        let (shared, data) = (self.shared().clone(), data.to_vec());
+        let (port, data) = (self.port().clone(), data.to_vec());
         let accept = move |own: &mut Objects| {
             let (id, events) = request.pending.into_inner();
-            let link = link(&shared, own, &id, Some(&request.offer));
-            let id = own.id.insert(id);
-            id.prepare(&own.queue_pair)?;
-            id.accept(&own.queue_pair, &link, &data)?;
-            Ok(events)
+            let link = link(&port, own, &id, Some(&request.offer));
+            let sent = id
+                .prepare(own.handle())
+                .and_then(|()| id.accept(own.handle(), &link, &data));
+            own.id = Some(id);
+            Ok(sent.map(|()| events)?)
         };
         self.handshake(async {
-            let mut events = self.slowly(accept).await?;
+            let mut events = self.with_objects(accept).await?;
             match events.next().await? {
                 CmEventKind::Established => self.follow(events),
                 other => return Err(unexpected(other)),
@@ -164,7 +166,7 @@ impl QueuePair {
         Err(Error::new(io::ErrorKind::AddrNotAvailable, message))
     }
 
-    async fn slowly<T: Send + 'static>(
+    async fn with_objects<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Objects) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -176,7 +178,7 @@ impl QueuePair {
     async fn handshake<T>(&self, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let shared = self.shared();
         shared.update(|state| {
-            state.check()?;
+            state.status.check()?;
             if state.phase != Phase::Unconnected {
                 return Err(Error::invalid("a queue pair connects once, and UD never"));
             }
@@ -189,16 +191,16 @@ impl QueuePair {
             tokio::select! {
                 biased;
                 outcome = steps => outcome,
-                cause = shared.when(Awaited::Failure, |state| state.cause()) => Err(cause),
+                cause = shared.when(Awaited::Failure, |state, _| state.status.cause()) => Err(cause),
             }
         };
         let outcome = timeout(deadline, until_ended).await.unwrap_or_else(|_| {
             let message = format!("no answer after {deadline:?} (connect_timeout)");
             Err(Error::new(io::ErrorKind::TimedOut, message))
         });
-        let outcome = outcome.inspect_err(|error| shared.fail_now(error.clone()))?;
+        let outcome = outcome.inspect_err(|error| shared.fail(error.clone()))?;
         // A peer that is quick to leave may have ended it by now; what it sent is still to be read.
-        if let Ok((route, link)) = self.slowly(|own| Ok(own.queue_pair.query()?)).await {
+        if let Ok((route, link)) = self.with_objects(|own| Ok(own.handle().query()?)).await {
             self.connected.get_or_init(|| Params {
                 mtu: link.mtu,
                 service_level: route.service_level.into(),
@@ -206,7 +208,7 @@ impl QueuePair {
                 ..self.unconnected
             });
         }
-        shared.finish_handshake();
+        shared.update(State::finish_handshake);
         Ok(outcome)
     }
 
@@ -216,12 +218,8 @@ impl QueuePair {
         let runtime = self.port().adapter().blocking.runtime();
         runtime.spawn(async move {
             tokio::select! {
-                () = shared.when(Awaited::Failure, |_| ()) => {}
-                Err(cause) = until_disconnected(&mut events) => {
-                    // A failed request there says more than the disconnection that it led to.
-                    shared.completions.drain();
-                    shared.fail_now(cause);
-                }
+                () = shared.when(Awaited::Failure, |_, _| ()) => {}
+                cause = events.disconnected() => shared.update(|state| state.status.stop(cause)),
             }
         });
     }
@@ -234,29 +232,14 @@ impl Drop for Attempt<'_> {
     fn drop(&mut self) {
         if self.0.update(|state| state.phase) == Phase::Connecting {
             let message = "its handshake was cancelled";
-            (self.0).fail_now(Error::new(io::ErrorKind::ConnectionAborted, message));
-        }
-    }
-}
-
-async fn until_disconnected(events: &mut CmEvents) -> Result<()> {
-    loop {
-        match events.next().await? {
-            CmEventKind::Disconnected | CmEventKind::Rejected(_) => {
-                let kind = io::ErrorKind::ConnectionReset;
-                return Err(Error::new(kind, "the peer disconnected"));
-            }
-            end @ (CmEventKind::Failed(_) | CmEventKind::DeviceRemoved) => {
-                return Err(unexpected(end));
-            }
-            _ => {}
+            (self.0).fail(Error::new(io::ErrorKind::ConnectionAborted, message));
         }
     }
 }
 
 /// This end's settings, within the path of `id` and the peer's offer.
-fn link(shared: &Shared, own: &Objects, id: &CmId, offer: Option<&Offer>) -> LinkSettings {
-    let (config, mtu) = (&shared.port.adapter().config, shared.port.mtu());
+fn link(port: &Port, own: &Objects, id: &CmId, offer: Option<&Offer>) -> LinkSettings {
+    let (config, mtu) = (&port.adapter().config, port.mtu());
     let reads = own.reads.as_ref().map_or(0, |share| share.depth);
     let mtu = id.path_mtu().map_or(mtu, |path| path.min(mtu));
     let mut link = config.link(mtu, reads.min(config.read_depth as u8));

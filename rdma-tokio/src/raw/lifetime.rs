@@ -2,35 +2,24 @@
 
 use super::{
     Kind, Port,
-    shared::{Awaited, Phase, Queue, Shared},
+    shared::{Awaited, Phase, Shared, State},
     shared_receive_queue::Pooled,
 };
-use crate::{
-    Error, Result,
-    adapter::{ReadShare, Subject, Watching},
-    reactor::{DropInBackground, Reservation},
-};
+use crate::{Error, Result, adapter::Subject, queue_pair::QueuePair, reactor::DropInBackground};
 use parking_lot::Mutex;
-use rdma_core::{Capacity, CmId, QueuePair, QueuePairType, Transport};
+use rdma_core::{Capacity, QueuePairType};
 use std::{sync::Arc, time::Duration};
 
 /// How long a stopped queue pair may take to finish the shared receive that it is filling.
 const LAST_RECEIVE_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) struct Objects {
-    pub queue_pair: Arc<QueuePair>,
-    pub id: Option<CmId>,
-    pub reads: Option<ReadShare>,
-    watching: Watching,
-    reservation: Reservation,
-    pool: Option<Arc<Pooled>>,
-}
-
 /// Its methods can block.
 pub(super) struct Owner {
     /// Locked during a slow call, so that the teardown waits for it.
-    objects: Mutex<Option<Objects>>,
+    objects: Mutex<Option<(QueuePair, Option<Arc<Pooled>>)>>,
     pub shared: Arc<Shared>,
+    pub port: Port,
+    pub capacity: Capacity,
 }
 
 impl Owner {
@@ -54,60 +43,72 @@ impl Owner {
                 (QueuePairType::UnreliableDatagram, Some(queue_key))
             }
         };
-        let queue_pair = Arc::new(QueuePair::new(
-            &adapter.domain,
-            service,
-            reservation.queue().completion_queue(),
-            pool.as_ref().map(|pool| pool.queue()).transpose()?.as_ref(),
-            capacity,
-        )?);
-        let number = queue_pair.number();
-        queue_pair.initialize(port.attributes().number, queue_key.unwrap_or(0))?;
+        let receives = pool.as_ref().map(|pool| pool.queue()).transpose()?;
+        let mut queue_pair =
+            QueuePair::new(adapter, service, capacity, receives.as_ref(), reservation)?;
+        let number = queue_pair.handle().number();
+        queue_pair
+            .handle()
+            .initialize(port.attributes().number, queue_key.unwrap_or(0))?;
+        let context = format!("queue pair {number} on {} ended", port.device());
+        let status = queue_pair.status(context, port.resources().span.clone());
+        let shared = queue_pair.attach(State::new(status, port.clone(), capacity, None));
+        let mut datagrams = None;
         if queue_key.is_some() {
-            queue_pair.activate(first_packet)?;
-        }
-        let queue = Queue::Pair(queue_pair.clone());
-        let shared = Shared::attach(port.clone(), queue, capacity, &reservation);
-        if queue_key.is_some() {
+            queue_pair.handle().activate(first_packet)?;
             shared.update(|state| state.phase = Phase::Ready);
             let receiver = pool.as_ref().map_or(&shared, |pool| &pool.shared);
             receiver.update(|state| state.datagram_pairs.insert(number));
+            datagrams = Some(DatagramPair(receiver.clone(), number));
         }
-        // iWARP devices do not all raise the event.
+        let watching = adapter.watch(Subject::QueuePair(number), shared.clone());
+        queue_pair.bound_to_number = Some(Box::new((watching, datagrams)));
+        if kind == Kind::ReliableConnected {
+            queue_pair.reads = Some(adapter.share_reads(adapter.config.read_depth));
+        }
         let awaits_last_receive =
-            pool.is_some() && adapter.device().attributes().transport != Transport::Iwarp;
-        let is_reliable = kind == Kind::ReliableConnected;
-        let objects = Objects {
-            queue_pair,
-            id: None,
-            reads: is_reliable.then(|| adapter.share_reads(adapter.config.read_depth)),
-            watching: adapter.watch(Subject::QueuePair(number), shared.clone()),
-            reservation,
-            pool,
-        };
-        let objects = Mutex::new(Some(objects));
-        let owner = Arc::new(Self { objects, shared });
+            pool.is_some() && adapter.device().attributes().last_receive_event;
+        let objects = Mutex::new(Some((queue_pair, pool)));
+        let owner = Arc::new(Self {
+            objects,
+            shared,
+            port: port.clone(),
+            capacity,
+        });
         let teardown = adapter.blocking.guard(Teardown(owner.clone()));
         (adapter.blocking.runtime()).spawn(supervise(teardown, awaits_last_receive));
         Ok(owner)
     }
 
-    pub fn with<T>(&self, call: impl FnOnce(&mut Objects) -> Result<T>) -> Result<T> {
+    pub fn with<T>(&self, call: impl FnOnce(&mut QueuePair) -> Result<T>) -> Result<T> {
         let mut objects = self.objects.lock();
-        self.shared.update(|state| state.check())?;
-        call(objects.as_mut().ok_or_else(Error::runtime_gone)?)
+        self.shared.inspect(|state| state.status.check())?;
+        call(&mut objects.as_mut().ok_or_else(Error::runtime_gone)?.0)
+    }
+}
+
+/// Marks the receives of the queue pair with this number as datagrams, until it is dropped.
+struct DatagramPair(Arc<Shared>, u32);
+
+impl Drop for DatagramPair {
+    fn drop(&mut self) {
+        self.0.inspect(|state| state.datagram_pairs.remove(&self.1));
     }
 }
 
 async fn supervise(teardown: DropInBackground<Teardown>, awaits_last_receive: bool) {
     let (owner, shared) = (teardown.0.clone(), &teardown.0.shared);
-    shared.when(Awaited::Failure, |_| ()).await;
+    shared.drain_and_fail(
+        shared
+            .when(Awaited::Failure, |state, _| state.status.cause())
+            .await,
+    );
     let stop = move || match &*owner.objects.lock() {
-        Some(objects) => Ok(objects.queue_pair.set_error()?),
+        Some((queue_pair, _)) => Ok(queue_pair.handle().set_error()?),
         None => Ok(()),
     };
-    if awaits_last_receive && shared.port.adapter().blocking.run(stop).await.is_ok() {
-        let last_receive = shared.when(Awaited::LastReceive, |_| ());
+    if awaits_last_receive && teardown.0.port.adapter().blocking.run(stop).await.is_ok() {
+        let last_receive = shared.when(Awaited::LastReceive, |_, _| ());
         let _ = tokio::time::timeout(LAST_RECEIVE_WAIT, last_receive).await;
     }
 }
@@ -117,34 +118,7 @@ struct Teardown(Arc<Owner>);
 
 impl Drop for Teardown {
     fn drop(&mut self) {
-        let shared = &self.0.shared;
-        shared.fail_now(Error::runtime_gone());
-        let Some(objects) = self.0.objects.lock().take() else {
-            return;
-        };
-        let Objects {
-            queue_pair,
-            id,
-            reads,
-            watching,
-            reservation,
-            pool,
-        } = objects;
-        // Both fail harmlessly if it was never connected, or if the device is gone.
-        let _ = queue_pair.set_error();
-        let _ = id.as_ref().map(CmId::disconnect);
-        // Some devices discard a queue pair's completions with it.
-        shared.completions.drain();
-        // Its number is about to be free for another.
-        drop(watching);
-        if let Some(pool) = &pool {
-            (pool.shared).update(|state| state.datagram_pairs.remove(&queue_pair.number()));
-        }
-        shared.update(|state| state.queue = None);
-        let destroyed = Arc::into_inner(queue_pair).map(QueuePair::destroy);
-        drop((id, reads, reservation, pool));
-        shared.release(matches!(destroyed, Some(Ok(()))));
-        shared.port.adapter().pool.trim();
+        let _objects = self.0.objects.lock().take();
     }
 }
 

@@ -3,8 +3,7 @@
 use super::Port;
 use crate::{
     Endpoint, Requests, Result,
-    endpoint::Resources,
-    manager::check_user_data,
+    manager::{Resources, check_user_data},
     reactor::{CmEvents, DropInBackground},
 };
 use rdma_core::{CmId, Offer};

@@ -3,11 +3,11 @@
 use super::{
     Buffers, Destination, QueuePair, RemoteAddress,
     buffers::{Segments, Use, segments, set_filled, total},
-    sends::Lent,
-    shared::{Awaited, Phase, Queue, Shared, State},
+    sends::{Lent, SendId},
+    shared::{Awaited, Phase, Shared, State},
 };
 use crate::{BufferError, Error, Result, reactor::Ticket};
-use rdma_core::{Access, MemoryRegion, SendRequest, Transport};
+use rdma_core::{Access, MemoryRegion, SendRequest};
 use std::{
     fmt, io,
     pin::Pin,
@@ -147,25 +147,25 @@ impl QueuePair {
     }
 
     /// Takes `lent` if it succeeds.
-    async fn lend(&self, operation: Operation<'_>, lent: &mut Lent) -> Result<usize> {
+    async fn lend(&self, operation: Operation<'_>, lent: &mut Lent) -> Result<SendId> {
         let (shared, usage) = (self.shared(), operation.usage());
         let segments = self.prepare(operation, lent).await?;
-        let inline_limit = (shared.capacity.inline).min(self.unconnected.granted.inline);
+        let inline_limit = (self.unconnected.requested.inline).min(self.unconnected.granted.inline);
         let length = total(&segments);
-        let post = |state: &mut State| {
-            let tag = state.sends.unused_tag();
-            let (Queue::Pair(pair), Phase::Ready) = (state.usable_queue()?, state.phase) else {
+        let post = |state: &mut State, _| {
+            state.status.check()?;
+            let (Some(pair), Phase::Ready) = (state.status.handle(), state.phase) else {
                 let message = "the queue pair cannot send before it is connected";
                 return Err(Error::new(io::ErrorKind::NotConnected, message));
             };
-            let id = shared.slot.request_id(tag);
+            let id = state.status.slot.request_id(state.sends.next_tag());
             let mut request = SendRequest::new(id, operation.for_device(), &segments);
             request.inline = usage == Use::Source && (1..=inline_limit.into()).contains(&length);
             // SAFETY: `lent` holds the segments and the address handle, and the state keeps it
             // until the completion, or the queue pair's destruction.
             let posted = unsafe { pair.post_send(&[request]) };
-            shared.settle_post(state, posted)?;
-            Ok(state.sends.add(tag, std::mem::take(lent)))
+            state.settle_post(posted)?;
+            Ok(state.sends.add(std::mem::take(lent)))
         };
         shared.when(Awaited::SendRoom, post).await
     }
@@ -173,7 +173,7 @@ impl QueuePair {
     /// Checks a request, and adds to `lent` whatever else it needs.
     async fn prepare(&self, operation: Operation<'_>, lent: &mut Lent) -> Result<Segments> {
         let (port, usage) = (self.port(), operation.usage());
-        let (adapter, limit) = (port.adapter(), self.shared().capacity.send_segments);
+        let (adapter, limit) = (port.adapter(), self.unconnected.requested.send_segments);
         let segments = segments(adapter, &lent.buffers, usage, limit)?;
         let length = total(&segments);
         let (longest, what) = match operation {
@@ -190,8 +190,8 @@ impl QueuePair {
             )));
         }
         lent.fetched = (usage == Use::Sink).then_some(length as usize);
-        let is_iwarp = adapter.device().attributes().transport == Transport::Iwarp;
-        if !(is_iwarp && length > 0 && matches!(operation, Operation::Read { .. })) {
+        let needs_sink = adapter.device().attributes().reads_need_remote_write;
+        if !(needs_sink && length > 0 && matches!(operation, Operation::Read { .. })) {
             return Ok(segments);
         }
         let (owner, access) = (adapter.clone(), Access::LOCAL_WRITE | Access::REMOTE_WRITE);
@@ -199,8 +199,8 @@ impl QueuePair {
             let region = MemoryRegion::allocate(&owner.domain, length as usize, access)?;
             Ok(owner.blocking.guard(region))
         };
-        let landing = lent.landing.insert(adapter.blocking.run(register).await?);
-        Ok(Segments::from_slice(&[landing.segment(0, length as u32)?]))
+        let sink = lent.sink.insert(adapter.blocking.run(register).await?);
+        Ok(Segments::from_slice(&[sink.segment(0, length as u32)?]))
     }
 }
 
@@ -218,7 +218,7 @@ impl QueuePair {
 #[must_use = "it has the request's outcome and its buffers"]
 pub struct Posted {
     shared: Arc<Shared>,
-    key: Option<usize>,
+    key: Option<SendId>,
     ticket: Ticket,
 }
 
@@ -231,7 +231,7 @@ impl Future for Posted {
             let error = Error::invalid("the request has been awaited already");
             return Poll::Ready(Err(BufferError::new(error, Buffers::new())));
         };
-        let take = |state: &mut State| state.sends.take(key);
+        let take = |state: &mut State, _| state.sends.take(key);
         let finished = (this.shared).poll_when(cx, &mut this.ticket, Awaited::Sent(key), take);
         let (outcome, mut lent) = ready!(finished);
         this.key = None;
@@ -246,10 +246,10 @@ fn take_fetched(lent: &mut Lent) -> Result<()> {
     if let Some(length) = lent.fetched {
         set_filled(&mut lent.buffers, length);
     }
-    if let Some(landing) = &lent.landing {
+    if let Some(sink) = &lent.sink {
         let mut offset = 0;
         for buffer in &mut lent.buffers {
-            landing.copy_out(offset, buffer)?;
+            sink.copy_out(offset, buffer)?;
             offset += buffer.len();
         }
     }

@@ -2,10 +2,11 @@
 
 use super::{Address, GidType};
 use crate::{
-    Endpoint, Error, Mtu, RegisteredBuf, Result, adapter::Adapter, endpoint::Resources,
-    manager::Path,
+    Endpoint, Error, Mtu, RegisteredBuf, Result,
+    adapter::Adapter,
+    manager::{Resources, find_path},
 };
-use rdma_core::{Gid, GidEntry, LinkLayer, PortAttributes, Provider, Route};
+use rdma_core::{Gid, GidEntry, LinkLayer, PortAttributes, Route};
 use std::{
     fmt, io,
     net::{IpAddr, Ipv6Addr},
@@ -41,14 +42,8 @@ impl Port {
         let resources = endpoint.0.clone();
         let open = move || {
             let config = &resources.config;
-            let names: Vec<_> = match &config.device {
-                Some(name) => vec![name.clone()],
-                None => (resources.providers.iter())
-                    .flat_map(Provider::device_names)
-                    .collect(),
-            };
             let mut failure = Error::new(io::ErrorKind::NotFound, "there is no device");
-            for name in names {
+            for name in resources.device_names() {
                 let active = resources.adapter(&name).and_then(|adapter| {
                     let port = adapter.active_port(config.port.map(|port| port as u8))?;
                     Ok((adapter, port.number))
@@ -71,12 +66,12 @@ impl Port {
     pub async fn toward(endpoint: &Endpoint, peer: impl ToSocketAddrs) -> Result<Self> {
         let attempt = async |peer| {
             let resources = endpoint.0.clone();
-            let path = Path::find(&resources, None, peer).await?;
+            let path = find_path(&resources, None, peer).await?;
             let source = path.id.local_addr().map(|source| source.ip());
             let open = move || Self::new(resources, path.adapter.clone(), path.port, source);
             endpoint.0.blocking.run(open).await
         };
-        endpoint.first_that_works(peer, &attempt).await
+        endpoint.0.first_that_works(peer, &attempt).await
     }
 
     /// It can block.

@@ -81,10 +81,10 @@ impl QueuePair {
             let first_packet = RandomState::new().hash_one(()) as u32 >> 8;
             let owner = Owner::start(&port, kind, pool, first_packet)?;
             let (number, granted) =
-                owner.with(|own| Ok((own.queue_pair.number(), own.queue_pair.capacity())))?;
+                owner.with(|own| Ok((own.handle().number(), own.handle().capacity())))?;
             let config = &port.adapter().config;
             let unconnected = Params {
-                requested: owner.shared.capacity,
+                requested: owner.capacity,
                 granted,
                 mtu: port.mtu(),
                 service_level: config.service_level.unwrap_or(0),
@@ -107,7 +107,7 @@ impl QueuePair {
 
     /// The port that it is on.
     pub fn port(&self) -> &Port {
-        &self.shared().port
+        &self.owner.port
     }
 
     /// What a peer needs in order to reach it.
@@ -150,7 +150,7 @@ impl QueuePair {
     }
 
     fn check_own_receives(&self) -> Result<()> {
-        match self.shared().capacity.recv_depth {
+        match self.owner.capacity.recv_depth {
             0 => Err(Error::invalid(
                 "this queue pair receives through its shared receive queue",
             )),
@@ -174,7 +174,9 @@ impl QueuePair {
     /// # Cancel safety
     /// Dropping the future changes nothing.
     pub async fn closed(&self) -> Error {
-        let cause = self.shared().when(Awaited::Release, |state| state.cause());
+        let cause = self
+            .shared()
+            .when(Awaited::Release, |state, _| state.status.cause());
         cause.await
     }
 }

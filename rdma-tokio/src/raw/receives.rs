@@ -1,12 +1,9 @@
 //! The receives of one queue, from their post until the program takes them.
 
 use super::{Address, Buffers, GRH_LENGTH, Port, Returning, buffers::set_filled};
-use crate::{BufferError, Error, error::completion_error};
+use crate::{BufferError, Error, error::completion_error, queue_pair::RECEIVE_TAG};
 use rdma_core::{Completion, Status};
 use std::collections::VecDeque;
-
-/// Set in the tags of receives, since a failed completion does not say what it completes.
-pub(super) const RECEIVE_TAG: u32 = 1 << 31;
 
 /// A finished receive.
 #[derive(Debug)]
@@ -42,8 +39,8 @@ impl Receives {
         self.posted.len()
     }
 
-    pub fn has_finished(&self) -> bool {
-        !self.finished.is_empty()
+    pub fn finished(&self) -> usize {
+        self.finished.len()
     }
 
     pub fn take(&mut self) -> Option<Returning<Received>> {
@@ -103,7 +100,7 @@ impl Receives {
     }
 
     /// Fails what is still posted. `keep` gives what the program gets of its buffers.
-    pub fn release(&mut self, error: &Error, keep: fn(Buffers) -> Buffers) {
+    pub fn release(&mut self, error: &Error, keep: &mut impl FnMut(Buffers) -> Buffers) {
         let fail = |(_, buffers)| Err(BufferError::new(error.clone(), keep(buffers)));
         self.finished.extend(self.posted.drain(..).map(fail));
     }

@@ -2,19 +2,20 @@
 
 use super::{Port, RemoteAddress};
 use crate::{
-    BufferError, Error, Result, Rights,
+    BufferError, Result, Rights,
+    memory::{Owner, Registration},
     reactor::{Blocking, DropInBackground},
 };
-use parking_lot::Mutex;
-use rdma_core::{Access, MemoryRegion};
-use std::{fmt, io, sync::Arc};
+use std::{fmt, sync::Arc};
 
 /// Memory that peers can READ, WRITE or run atomics on, from [`Port::expose`].
 ///
 /// A peer's device may use the memory at any moment, so it can only be copied in and out until it
 /// is revoked. Dropping it revokes it in the background.
 pub struct Region {
-    region: DropInBackground<MemoryRegion>,
+    /// Declared first, so that the memory is freed in the background.
+    memory: Arc<Owner<Vec<u8>>>,
+    region: DropInBackground<Registration>,
     blocking: Blocking,
 }
 
@@ -33,34 +34,29 @@ impl Port {
         memory: Vec<u8>,
         rights: Rights,
     ) -> Result<Region, BufferError<Vec<u8>>> {
-        let (adapter, blocking) = (self.adapter().clone(), &self.adapter().blocking);
-        if rights.contains(Rights::ATOMIC) && !adapter.device().attributes().atomics {
-            let message = format!("{} has no atomics", self.device());
-            let error = Error::new(io::ErrorKind::Unsupported, message);
-            return Err(BufferError::new(error, memory));
-        }
-        let mut access = Access::empty();
-        access.set(Access::REMOTE_READ, rights.contains(Rights::READ));
-        access.set(Access::REMOTE_WRITE, rights.contains(Rights::WRITE));
-        access.set(Access::REMOTE_ATOMIC, rights.contains(Rights::ATOMIC));
-        access.set(Access::LOCAL_WRITE, !Rights::READ.contains(rights));
-        let memory = Arc::new(Mutex::new(memory));
-        let lent = memory.clone();
-        let registered = blocking.run(move || {
-            let bytes = std::mem::take(&mut *lent.lock());
-            match MemoryRegion::register(&adapter.domain, bytes, access) {
-                Ok(region) => Ok(Region {
-                    region: adapter.blocking.guard(region),
-                    blocking: adapter.blocking.clone(),
-                }),
-                Err((error, bytes)) => {
-                    *lent.lock() = bytes;
-                    Err(error.into())
-                }
+        let (adapter, blocking) = (self.adapter().clone(), self.adapter().blocking.clone());
+        let (memory, addresses) = Owner::new(memory);
+        let owner = memory.clone();
+        let register = move || {
+            if rights.contains(Rights::ATOMIC) {
+                adapter.check_atomics()?;
             }
-        });
-        (registered.await)
-            .map_err(|error| BufferError::new(error, std::mem::take(&mut *memory.lock())))
+            // SAFETY: nothing reaches the bytes of an owner's value while the owner is kept.
+            let region =
+                unsafe { Registration::new(&adapter.pool, addresses, rights.access(), owner) };
+            Ok(adapter.blocking.guard(region?))
+        };
+        match blocking.run(register).await {
+            Ok(region) => Ok(Region {
+                memory,
+                region,
+                blocking,
+            }),
+            Err(error) => Err(BufferError::new(
+                error,
+                memory.recover().unwrap_or_default(),
+            )),
+        }
     }
 }
 
@@ -98,9 +94,11 @@ impl Region {
     /// # Cancel safety
     /// Dropping the future revokes the region and frees the memory.
     pub async fn revoke(self) -> Result<Vec<u8>> {
-        let Self { region, blocking } = self;
-        let deregister = move || Ok(region.into_inner().deregister()?);
-        blocking.run(deregister).await
+        let region = self.region;
+        self.blocking
+            .run(move || region.into_inner().deregister())
+            .await?;
+        Ok(self.memory.recover().unwrap_or_default())
     }
 }
 

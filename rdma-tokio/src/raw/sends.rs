@@ -1,7 +1,7 @@
 //! The requests of one send queue, from their post until the program takes them.
 
-use super::{Buffers, Destination, receives::RECEIVE_TAG};
-use crate::{Error, Result, reactor::DropInBackground};
+use super::{Buffers, Destination};
+use crate::{Error, Result, queue_pair::RECEIVE_TAG, reactor::DropInBackground};
 use rdma_core::MemoryRegion;
 use slab::Slab;
 use std::collections::VecDeque;
@@ -12,9 +12,17 @@ pub(super) struct Lent {
     pub buffers: Buffers,
     /// The bytes that the request puts in them, if it is a READ or an atomic.
     pub fetched: Option<usize>,
-    /// Where a READ lands on iWARP, whose peer writes the answer. The pool is never open to peers.
-    pub landing: Option<DropInBackground<MemoryRegion>>,
+    /// Where a READ lands if the peer's device writes the answer. The pool is never open to peers.
+    pub sink: Option<DropInBackground<MemoryRegion>>,
     pub _destination: Option<Destination>,
+}
+
+/// Names a request. It must be passed to `take` or to `abandon` once.
+#[derive(Clone, Copy)]
+pub(super) struct SendId {
+    key: usize,
+    pub serial: u64,
+    pub fetches: bool,
 }
 
 struct Request {
@@ -29,7 +37,7 @@ pub(super) struct Sends {
     requests: Slab<Request>,
     /// Each one's tag and key, oldest first. On iWARP a send can finish before an earlier READ.
     in_flight: VecDeque<(u32, usize)>,
-    next_tag: u32,
+    serial: u64,
 }
 
 impl Sends {
@@ -37,20 +45,25 @@ impl Sends {
         self.in_flight.len()
     }
 
-    pub fn unused_tag(&mut self) -> u32 {
-        self.next_tag = (self.next_tag + 1) & !RECEIVE_TAG;
-        self.next_tag
+    /// The tag of the next request.
+    pub fn next_tag(&self) -> u32 {
+        self.serial as u32 & !RECEIVE_TAG
     }
 
-    /// Gives the key, which must be passed to `take` or to `abandon` once.
-    pub fn add(&mut self, tag: u32, lent: Lent) -> usize {
+    pub fn add(&mut self, lent: Lent) -> SendId {
+        let (tag, serial, fetches) = (self.next_tag(), self.serial, lent.fetched.is_some());
+        self.serial += 1;
         let key = self.requests.insert(Request {
             lent,
             outcome: None,
             is_awaited: true,
         });
         self.in_flight.push_back((tag, key));
-        key
+        SendId {
+            key,
+            serial,
+            fetches,
+        }
     }
 
     pub fn position(&self, tag: u32) -> Option<usize> {
@@ -70,25 +83,25 @@ impl Sends {
         }
     }
 
-    pub fn has_finished(&self, key: usize) -> bool {
-        self.requests[key].outcome.is_some()
+    pub fn has_finished(&self, id: SendId) -> bool {
+        self.requests[id.key].outcome.is_some()
     }
 
     /// Removes a request that has finished.
-    pub fn take(&mut self, key: usize) -> (Result<()>, Lent) {
+    pub fn take(&mut self, SendId { key, .. }: SendId) -> (Result<()>, Lent) {
         let Request { lent, outcome, .. } = self.requests.remove(key);
         (outcome.expect("the request has finished"), lent)
     }
 
-    pub fn abandon(&mut self, key: usize) {
-        match self.has_finished(key) {
+    pub fn abandon(&mut self, SendId { key, .. }: SendId) {
+        match self.requests[key].outcome.is_some() {
             true => drop(self.requests.remove(key)),
             false => self.requests[key].is_awaited = false,
         }
     }
 
     /// Fails what is still in flight. `keep` gives what the program gets of its buffers.
-    pub fn release(&mut self, error: &Error, keep: fn(Buffers) -> Buffers) {
+    pub fn release(&mut self, error: &Error, keep: &mut impl FnMut(Buffers) -> Buffers) {
         while let Some((_, key)) = self.in_flight.pop_front() {
             let buffers = &mut self.requests[key].lent.buffers;
             *buffers = keep(std::mem::take(buffers));

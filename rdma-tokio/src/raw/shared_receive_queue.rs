@@ -2,12 +2,13 @@
 
 use super::{
     Buffers, Kind, Port, QueuePair, Received,
-    shared::{Awaited, Queue, Shared, State},
+    shared::{Awaited, Shared, State},
 };
 use crate::{
     BufferError, Capacity, Error, Result,
     adapter::{Subject, Watching},
-    reactor::{DropInBackground, Reservation},
+    queue_pair::Status,
+    reactor::{DropInBackground, Monitor, Reservation},
 };
 use std::{fmt, io, sync::Arc};
 
@@ -17,6 +18,8 @@ use std::{fmt, io, sync::Arc};
 /// completion queue to themselves.
 pub struct SharedReceiveQueue {
     pool: DropInBackground<Arc<Pooled>>,
+    port: Port,
+    depth: u32,
     granted_depth: u32,
 }
 
@@ -38,9 +41,9 @@ impl Pooled {
     }
 
     pub fn queue(&self) -> Result<rdma_core::SharedReceiveQueue> {
-        self.shared.update(|state| match state.usable_queue()? {
-            Queue::Shared(queue) => Ok(queue.clone()),
-            Queue::Pair(_) => unreachable!("the state is that of a shared queue"),
+        self.shared.inspect(|state| {
+            state.status.check()?;
+            state.shared_queue.clone().ok_or_else(Error::runtime_gone)
         })
     }
 }
@@ -48,8 +51,8 @@ impl Pooled {
 impl Drop for Pooled {
     fn drop(&mut self) {
         self.shared.close();
-        self.shared.completions.drain();
-        if let Some(Queue::Shared(queue)) = self.shared.update(|state| state.queue.take()) {
+        self.shared.queue().drain();
+        if let Some(queue) = self.shared.inspect(|state| state.shared_queue.take()) {
             self.shared.release(queue.destroy().is_ok());
         }
     }
@@ -82,8 +85,16 @@ impl Port {
                 granted_depth,
                 "created a shared receive queue"
             );
-            let reservation = adapter.queues.reserve_apart(depth)?;
-            let shared = Shared::attach(port.clone(), Queue::Shared(queue), capacity, &reservation);
+            let reservation = adapter.queues.reserve_dedicated(depth)?;
+            let context = format!("the shared receive queue on {device} ended");
+            let (span, ignores) = (
+                port.resources().span.clone(),
+                adapter.config.ignore_unexpected_completions,
+            );
+            let status = Status::new(None, reservation.slot(), context, span, ignores);
+            let state = State::new(status, port.clone(), capacity, Some(queue));
+            let shared = Monitor::new(state, &reservation);
+            reservation.attach(shared.clone());
             let pool = adapter.blocking.guard(Arc::new(Pooled {
                 _watching: adapter.watch(Subject::SharedQueue(id), shared.clone()),
                 shared,
@@ -91,6 +102,8 @@ impl Port {
             }));
             Ok(SharedReceiveQueue {
                 pool,
+                port,
+                depth,
                 granted_depth,
             })
         };
@@ -114,7 +127,7 @@ impl SharedReceiveQueue {
             let message = "a shared receive queue serves only RC and UD queue pairs";
             return Err(Error::invalid(message));
         }
-        let port = self.pool.shared.port.clone();
+        let port = self.port.clone();
         QueuePair::new(port, kind, Some(self.pool.clone())).await
     }
 
@@ -148,15 +161,15 @@ impl SharedReceiveQueue {
     /// Dropping the future loses nothing, since the next call looks again.
     pub async fn limit_reached(&self, limit: u32) -> Result<()> {
         let (pool, shared) = (self.pool.clone(), &self.pool.shared);
-        let depth = shared.capacity.recv_depth;
+        let depth = self.depth;
         if !(1..=depth).contains(&limit) {
             let message = format!("the limit is {limit}; valid values are 1 to {depth}");
             return Err(Error::invalid(message));
         }
         let events = shared.update(|state| state.limit_events);
         let arm = move || Ok(pool.queue()?.arm_limit(limit)?);
-        shared.port.adapter().blocking.run(arm).await?;
-        let check = |state: &mut State| state.check();
+        self.port.adapter().blocking.run(arm).await?;
+        let check = |state: &mut State, _| state.status.check();
         shared.when(Awaited::Limit(limit, events), check).await
     }
 
@@ -169,7 +182,7 @@ impl SharedReceiveQueue {
     pub async fn close(self) -> Vec<Buffers> {
         let shared = self.pool.shared.clone();
         drop(self);
-        let take_all = |state: &mut State| {
+        let take_all = |state: &mut State, _| {
             std::iter::from_fn(|| state.receives.take())
                 .map(|outcome| outcome.map_or_else(|failed| failed.buffer, |got| got.buffers))
                 .collect()
@@ -181,8 +194,8 @@ impl SharedReceiveQueue {
 impl fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedReceiveQueue")
-            .field("device", &self.pool.shared.port.device())
-            .field("depth", &self.pool.shared.capacity.recv_depth)
+            .field("device", &self.port.device())
+            .field("depth", &self.depth)
             .finish_non_exhaustive()
     }
 }

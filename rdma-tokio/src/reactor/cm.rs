@@ -1,7 +1,7 @@
 //! Routes the events of one connection manager channel to the ids that they concern.
 
 use super::source;
-use crate::{Error, Result, protocol::handshake::Refusal};
+use crate::{Error, Result};
 use futures::{StreamExt, channel::mpsc};
 use parking_lot::Mutex;
 use rdma_core::{CmChannel, CmEventKind, CmId, Offer, Provider};
@@ -29,18 +29,21 @@ type Route = Arc<Mutex<mpsc::Sender<CmStep>>>;
 
 pub(crate) struct CmRouter {
     channel: CmChannel,
+    /// The private data with which a request is rejected that its listener has no room for.
+    busy: Vec<u8>,
     routes: Mutex<Result<HashMap<u64, Route>>>,
     _stop: DropGuard,
 }
 
 impl CmRouter {
-    pub fn start(runtime: &Handle, provider: &Provider) -> Result<Arc<Self>> {
+    pub fn start(runtime: &Handle, provider: &Provider, busy: Vec<u8>) -> Result<Arc<Self>> {
         let channel = CmChannel::new(provider)?;
         let source = source::register(runtime, channel.clone())?;
         let stop = CancellationToken::new();
         let routes = Mutex::new(Ok(HashMap::new()));
         let router = Arc::new(Self {
             channel,
+            busy,
             routes,
             _stop: stop.clone().drop_guard(),
         });
@@ -110,7 +113,7 @@ impl CmRouter {
                     return;
                 };
                 // The peer then tries again, unless it is gone.
-                let _ = request.reject(&Refusal::Busy.encode(&[]));
+                let _ = request.reject(&self.busy);
             }
             _ => tracing::debug!(id, "dropped a connection manager event that nobody takes"),
         }

@@ -1,27 +1,25 @@
 //! The task that owns one completion channel. It alone arms the queue, sleeps and spins.
 
 use super::{
-    SharedQueue,
+    SharedCq,
+    imports::{AsyncFd, CompletionChannel, Handle, is_single_threaded, yield_now},
+    pacing::SpinPolicy,
     source::{self, Source},
-    spin::SpinPolicy,
-    surroundings::{AsyncFd, CompletionChannel, Handle, is_single_threaded, yield_now},
 };
-use crate::{Config, Error, Result, WaitMode};
+use crate::{Error, Result, WaitMode};
 use std::{
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Instant,
+    time::{Duration, Instant},
 };
-
-/// Empty polls between two yields: a few microseconds, which is all that other tasks wait.
-const POLLS_PER_TURN: usize = 64;
 
 pub(super) fn spawn(
     runtime: &Handle,
     channel: CompletionChannel,
-    queue: Arc<SharedQueue>,
-    config: &Config,
+    queue: Arc<SharedCq>,
+    mode: WaitMode,
+    spin_time: Duration,
 ) -> Result<()> {
     let channel = source::register(runtime, channel)?;
     let mut driver = Driver {
@@ -30,7 +28,7 @@ pub(super) fn spawn(
         armed: false,
         single_threaded: is_single_threaded(runtime),
     };
-    let (mode, policy) = (config.wait_mode, SpinPolicy::new(config.spin_time));
+    let policy = SpinPolicy::new(spin_time);
     runtime.spawn(async move {
         let Err(error) = match mode {
             WaitMode::Events => driver.run_on_events().await,
@@ -45,7 +43,7 @@ pub(super) fn spawn(
 type Forever = Result<std::convert::Infallible>;
 
 struct Driver {
-    queue: Arc<SharedQueue>,
+    queue: Arc<SharedCq>,
     channel: AsyncFd<Source<CompletionChannel>>,
     /// An event has been asked for and not yet read.
     armed: bool,
@@ -99,11 +97,9 @@ impl Driver {
 
     /// Polls until there is work for another task, or for a short while, and then lets others run.
     async fn take_turn(&mut self) -> Result<()> {
-        self.attend()?;
-        let polls = if self.queue.take_short_turn() {
-            1
-        } else {
-            POLLS_PER_TURN
+        let polls = match self.attend()? {
+            true => 1,
+            false => self.queue.pacer().polls_in_turn(),
         };
         for _ in 0..polls {
             let polled = self.queue.poll();
@@ -126,7 +122,7 @@ impl Driver {
         let mut queued = false;
         poll_fn(|cx| {
             if std::mem::replace(&mut queued, true) {
-                return Poll::Ready(self.queue.all_came_back());
+                return Poll::Ready(self.queue.pacer().all_are_waiting());
             }
             cx.waker().wake_by_ref();
             Poll::Pending
@@ -137,22 +133,23 @@ impl Driver {
     // ANCHOR: drain
     /// Arming covers only later completions, so the queue is emptied after it.
     async fn arm_and_drain(&mut self) -> Result<()> {
-        self.attend()?;
+        let mut has_worked = self.attend()?;
         if !self.armed {
             self.queue.completion_queue().arm()?;
             self.armed = true;
         }
-        while self.queue.poll().more {
+        while self.queue.poll().more || has_worked {
             yield_now().await;
-            self.attend()?;
+            has_worked = self.attend()?;
         }
         Ok(())
     }
     // ANCHOR_END: drain
 
-    fn attend(&self) -> Result<()> {
-        self.queue.resume_deferred();
-        self.queue.failure().cloned().map_or(Ok(()), Err)
+    /// Does deferred work, and says whether that has taken long enough to let others run.
+    fn attend(&self) -> Result<bool> {
+        let was_long = self.queue.resume_deferred();
+        self.queue.failure().cloned().map_or(Ok(was_long), Err)
     }
 
     /// Says whether it was a completion event that ended the sleep.

@@ -1,23 +1,29 @@
-//! Completion channels, connection manager events and device events as tokio I/O sources.
+//! Completion channels, connection manager events and device events as tokio I/O sources, and how
+//! tasks wait for what they bring.
 
+mod after_unlock;
 mod blocking;
 mod cm;
 mod device_events;
 mod driver;
+mod imports;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
+mod monitor;
+mod pacing;
 mod queue;
 mod queue_pool;
 mod slots;
 mod source;
-mod spin;
-mod surroundings;
-mod wait_list;
+mod waiters;
 
+pub(crate) use after_unlock::AfterUnlock;
 pub(crate) use blocking::{Blocking, DropInBackground};
 pub(crate) use cm::{CmEvents, CmRouter, CmStep};
 pub(crate) use device_events::watch_device;
-pub(crate) use queue::{Handler, SharedQueue};
-pub(crate) use queue_pool::{QueuePool, Reservation};
+pub(crate) use monitor::{Monitor, Monitored};
+pub(crate) use pacing::TrafficPattern;
+pub(crate) use queue::{Handler, SharedCq};
+pub(crate) use queue_pool::{QueuePool, QueueSettings, Reservation};
 pub(crate) use slots::{Slot, tag_of};
-pub(crate) use wait_list::{Ticket, WaitList, Wakeups};
+pub(crate) use waiters::{ALL, Condition, Ticket, Waitable};

@@ -1,18 +1,22 @@
 //! A completion queue that many queue pairs share.
 //!
-//! Locks are taken in this order: the queue's, then an owner's. Wakers run after both are released.
+//! Locks are taken in this order: the queue's, then an owner's. Wakers, users' destructors and
+//! long copies run after the queue's has been released.
 
 use super::{
-    Wakeups,
+    AfterUnlock,
+    imports::{AtomicBool, AtomicWaker, CompletionQueue, Mutex, OnceLock},
+    pacing::Pacer,
     slots::{Slot, Slots},
-    surroundings::{AtomicBool, AtomicWaker, CompletionQueue, Mutex, OnceLock},
 };
 use crate::Error;
 use rdma_core::Completion;
 use std::{
+    collections::VecDeque,
+    ops::DerefMut,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     task::{Wake, Waker},
 };
@@ -20,22 +24,23 @@ use std::{
 /// Completions taken under one hold of the lock.
 pub(super) const BATCH: usize = 32;
 
-/// The owner of a slot. Every method runs under the queue's lock, so none may poll the queue.
+/// The owner of a slot. No method may poll the queue.
 pub(crate) trait Handler: Send + Sync {
-    /// Takes a run of this owner's completions.
-    fn complete(&self, completions: &[Completion], wakeups: &mut Wakeups);
+    /// Takes a run of this owner's completions, under the queue's lock. Says whether it has left
+    /// long work for [`resume`](Self::resume).
+    fn complete(&self, completions: &[Completion], after: &mut AfterUnlock) -> bool;
 
-    /// Does the work that was put off with [`SharedQueue::defer`].
-    fn resume(&self, wakeups: &mut Wakeups);
+    /// Does one bounded turn of the work that was left or [deferred](SharedCq::defer), without
+    /// the queue's lock. Says whether that was long.
+    fn resume(&self, after: &mut AfterUnlock) -> bool;
 
     /// Learns that no more completions will come.
-    fn fail(&self, error: &Error, wakeups: &mut Wakeups);
+    fn fail(&self, error: &Error, after: &mut AfterUnlock);
 }
 
 struct Routing {
     slots: Slots<Arc<dyn Handler>>,
     batch: [Completion; BATCH],
-    resuming: Vec<Slot>,
 }
 
 /// What one poll found.
@@ -43,26 +48,23 @@ struct Routing {
 pub(super) struct Polled {
     /// The batch was full, so more may wait.
     pub more: bool,
+    /// A task was woken or long work was done, so the driver should let others run.
     pub woke: bool,
 }
 
-pub(crate) struct SharedQueue {
+pub(crate) struct SharedCq {
     queue: CompletionQueue,
     routing: Mutex<Routing>,
-    deferred: Mutex<Vec<Slot>>,
+    deferred: Mutex<VecDeque<Slot>>,
     has_deferred: AtomicBool,
-    /// The turns that the driver keeps short, because another task has work to do. A hint.
-    short_turns: AtomicUsize,
-    /// About how many of the tasks that were woken last have not come back to wait. It is a hint,
-    /// so a lost update does no harm.
-    away: AtomicUsize,
+    pacer: Pacer,
     driver: AtomicWaker,
     failure: OnceLock<Error>,
     completions: AtomicU64,
     wakeups: AtomicU64,
 }
 
-impl SharedQueue {
+impl SharedCq {
     pub(super) const MAX_OWNERS: u32 = Slots::<()>::LIMIT;
 
     pub(super) fn new(queue: CompletionQueue) -> Self {
@@ -72,12 +74,10 @@ impl SharedQueue {
             routing: Mutex::new(Routing {
                 slots: Slots::new(),
                 batch,
-                resuming: Vec::new(),
             }),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
-            short_turns: AtomicUsize::new(0),
-            away: AtomicUsize::new(0),
+            pacer: Pacer::default(),
             driver: AtomicWaker::new(),
             failure: OnceLock::new(),
             completions: AtomicU64::new(0),
@@ -99,37 +99,24 @@ impl SharedQueue {
         self.wakeups.load(Ordering::Relaxed)
     }
 
-    /// Polls once for a task that is about to wait, which often saves the hand-off from the driver.
-    /// Of tasks that were woken together only the last polls, since it finds what the others would.
+    pub fn pacer(&self) -> &Pacer {
+        &self.pacer
+    }
+
+    /// Polls once, if that is worth it, for a task that is about to wait.
     #[inline]
     pub fn help(&self) {
-        if count_down(&self.away) > 1 {
-            return;
-        }
-        let mut wakeups = Wakeups::default();
-        if let Some(mut routing) = self.routing.try_lock() {
-            self.dispatch(&mut routing, &mut wakeups);
+        if self.pacer.waiter_polls()
+            && let Some(routing) = self.routing.try_lock()
+        {
+            self.dispatch(routing, true);
         }
     }
 
-    pub(super) fn all_came_back(&self) -> bool {
-        self.away.load(Ordering::Relaxed) == 0
-    }
-
-    /// Records that a task is ready to run, so that the driver does not keep it waiting by spinning.
-    pub fn note_busy_task(&self) {
-        // Tokio resumes the tasks that yielded in reverse, so the driver can get two turns in a row.
-        self.short_turns.store(2, Ordering::Relaxed);
-    }
-
-    pub(super) fn take_short_turn(&self) -> bool {
-        count_down(&self.short_turns) > 0
-    }
-
-    /// Dispatches every completion that is in the queue now.
+    /// Dispatches every completion that is in the queue now, and leaves long work to the driver.
     pub fn drain(&self) {
         for _ in 0..=self.queue.capacity() as usize / BATCH {
-            if !self.poll().more {
+            if !self.dispatch(self.routing.lock(), false).more {
                 break;
             }
         }
@@ -138,14 +125,16 @@ impl SharedQueue {
     /// Has the driver call [`Handler::resume`], which is after the current task yields if they
     /// share a thread. It may be called under an owner's lock.
     pub fn defer(&self, slot: Slot) {
-        self.deferred.lock().push(slot);
+        let mut deferred = self.deferred.lock();
+        deferred.push_back(slot);
         self.has_deferred.store(true, Ordering::Release);
+        drop(deferred);
         self.driver.wake();
     }
 
     /// A waker that calls [`defer`](Self::defer).
     pub fn deferring_waker(self: &Arc<Self>, slot: Slot) -> Waker {
-        struct Defer(Weak<SharedQueue>, Slot);
+        struct Defer(Weak<SharedCq>, Slot);
         impl Wake for Defer {
             fn wake(self: Arc<Self>) {
                 if let Some(queue) = self.0.upgrade() {
@@ -157,54 +146,64 @@ impl SharedQueue {
     }
 
     pub(super) fn poll(&self) -> Polled {
-        let mut wakeups = Wakeups::default();
-        let more = self.dispatch(&mut self.routing.lock(), &mut wakeups);
-        Polled {
-            more,
-            woke: !wakeups.is_empty(),
-        }
+        self.dispatch(self.routing.lock(), true)
     }
 
-    /// Says whether the batch was full.
     #[inline]
-    fn dispatch(&self, routing: &mut Routing, wakeups: &mut Wakeups) -> bool {
+    fn dispatch(&self, mut routing: impl DerefMut<Target = Routing>, may_resume: bool) -> Polled {
         let count = match self.queue.poll(&mut routing.batch) {
-            Ok(0) => return false,
+            Ok(0) => return Polled::default(),
             Ok(count) => count,
             Err(error) => {
-                self.fail_owners(routing, error.into(), wakeups);
-                return false;
+                drop(routing);
+                self.fail(error.into());
+                return Polled::default();
             }
         };
         // The lock makes this the only writer.
         self.completions
             .store(self.completions() + count as u64, Ordering::Relaxed);
+        let (mut after, mut unfinished) = (AfterUnlock::default(), None);
         for run in routing.batch[..count].chunk_by(|a, b| Slot::of(a.id) == Slot::of(b.id)) {
-            match routing.slots.owner(Slot::of(run[0].id)) {
-                Some(owner) => owner.complete(run, wakeups),
+            let slot = Slot::of(run[0].id);
+            match routing.slots.owner(slot) {
                 None => tracing::trace!(count = run.len(), "dropped stale completions"),
+                Some(owner) if !owner.complete(run, &mut after) => {}
+                Some(owner) if may_resume && unfinished.is_none() => {
+                    unfinished = Some(owner.clone())
+                }
+                Some(_) => self.defer(slot),
             }
         }
-        if !wakeups.is_empty() {
-            self.away.store(wakeups.len(), Ordering::Relaxed);
+        drop(routing);
+        let was_long = unfinished.is_some_and(|owner| owner.resume(&mut after));
+        self.pacer.note_woken(after.woken());
+        Polled {
+            more: count == BATCH,
+            woke: was_long || after.woken() > 0,
         }
-        count == BATCH
     }
 
+    /// Resumes the owners that have asked for it, up to the first whose turn is long. Says whether
+    /// there was such a one.
     #[inline]
-    pub(super) fn resume_deferred(&self) {
-        if !self.has_deferred.load(Ordering::Relaxed) {
-            return;
+    pub(super) fn resume_deferred(&self) -> bool {
+        if !self.has_deferred.load(Ordering::Acquire) {
+            return false;
         }
-        self.has_deferred.swap(false, Ordering::AcqRel);
-        let mut wakeups = Wakeups::default();
-        let Routing {
-            slots, resuming, ..
-        } = &mut *self.routing.lock();
-        std::mem::swap(resuming, &mut self.deferred.lock());
-        for owner in resuming.drain(..).filter_map(|slot| slots.owner(slot)) {
-            owner.resume(&mut wakeups);
+        let mut after = AfterUnlock::default();
+        for _ in 0..Self::MAX_OWNERS {
+            let mut deferred = self.deferred.lock();
+            let (slot, is_last) = (deferred.pop_front(), deferred.is_empty());
+            self.has_deferred.store(!is_last, Ordering::Release);
+            drop(deferred);
+            let owner = slot.and_then(|slot| self.routing.lock().slots.owner(slot).cloned());
+            let was_long = owner.is_some_and(|owner| owner.resume(&mut after));
+            if was_long || is_last {
+                return was_long;
+            }
         }
+        true
     }
 
     /// Whether the driver has something to do besides completions; if not, `waker` will be told.
@@ -223,20 +222,15 @@ impl SharedQueue {
 
     /// Fails every owner, now and later, and ends the driver.
     pub(super) fn fail(&self, error: Error) {
-        let mut wakeups = Wakeups::default();
-        self.fail_owners(&self.routing.lock(), error, &mut wakeups);
-    }
-
-    fn fail_owners(&self, routing: &Routing, error: Error, wakeups: &mut Wakeups) {
+        let mut after = AfterUnlock::default();
+        let routing = self.routing.lock();
         let error = self.failure.get_or_init(|| error);
-        routing
-            .slots
-            .owners()
-            .for_each(|owner| owner.fail(error, wakeups));
-        self.driver
-            .take()
-            .into_iter()
-            .for_each(|driver| wakeups.push(driver));
+        let owners: Vec<_> = routing.slots.owners().cloned().collect();
+        drop(routing);
+        for owner in owners {
+            owner.fail(error, &mut after);
+        }
+        self.driver.wake();
     }
 
     pub(super) fn claim(&self) -> Option<Slot> {
@@ -244,10 +238,10 @@ impl SharedQueue {
     }
 
     pub(super) fn attach(&self, slot: Slot, owner: Arc<dyn Handler>) {
-        let mut wakeups = Wakeups::default();
+        let mut after = AfterUnlock::default();
         let mut routing = self.routing.lock();
         if let Some(error) = self.failure() {
-            owner.fail(error, &mut wakeups);
+            owner.fail(error, &mut after);
         }
         routing.slots.attach(slot, owner);
     }
@@ -256,14 +250,4 @@ impl SharedQueue {
         // The owner's destructor runs after unlocking.
         let _owner = self.routing.lock().slots.release(slot);
     }
-}
-
-/// Takes one from a hint, without the cost of an atomic update, and gives what it was.
-#[inline]
-fn count_down(hint: &AtomicUsize) -> usize {
-    let count = hint.load(Ordering::Relaxed);
-    if count > 0 {
-        hint.store(count - 1, Ordering::Relaxed);
-    }
-    count
 }

@@ -1,12 +1,11 @@
 //! Admission to a device's completion queues. Every owner reserves its worst case before its queue
 //! pair exists, so no queue can overrun, and none is ever resized.
 
-use super::{Handler, SharedQueue, Slot, driver};
-use crate::{Config, Error, Result, Stats, protocol::sizing};
-use nix::sys::resource::{Resource, getrlimit};
+use super::{Handler, SharedCq, Slot, driver};
+use crate::{Error, Result, Stats, WaitMode};
 use parking_lot::Mutex;
 use rdma_core::{CompletionChannel, CompletionQueue, Device};
-use std::{io::ErrorKind, sync::Arc};
+use std::{io::ErrorKind, sync::Arc, time::Duration};
 use tokio::runtime::Handle;
 
 /// With this many owners on every queue, a worker that has no queue yet gets one.
@@ -14,21 +13,31 @@ const OWNERS_BEFORE_SPREADING: u32 = 4;
 /// What an adapter such as mlx5 pins for each entry, with the entries rounded up to a power of two.
 const PINNED_PER_ENTRY: u64 = 64;
 
-struct Tenancy {
-    queue: Arc<SharedQueue>,
+/// How a device's completion queues are sized and driven.
+pub(crate) struct QueueSettings {
+    /// What a new queue is asked for.
+    pub entries: u32,
+    /// The most owners that share one.
+    pub owners: u32,
+    pub wait_mode: WaitMode,
+    pub spin_time: Duration,
+}
+
+struct OpenQueue {
+    queue: Arc<SharedCq>,
     entries: u32,
     reserved: u32,
     owners: u32,
     /// Only owners that are reserved beside one of its own may join.
-    is_apart: bool,
+    is_dedicated: bool,
 }
 
-impl Tenancy {
+impl OpenQueue {
     fn has_room(&self, entries: u32, owner_limit: u32) -> bool {
         self.owners < owner_limit && entries <= self.entries - self.reserved
     }
 
-    fn admit(&mut self, entries: u32) -> Arc<SharedQueue> {
+    fn admit(&mut self, entries: u32) -> Arc<SharedCq> {
         self.owners += 1;
         self.reserved += entries;
         self.queue.clone()
@@ -36,8 +45,8 @@ impl Tenancy {
 }
 
 #[derive(Default)]
-struct Ledger {
-    open: Vec<Tenancy>,
+struct Queues {
+    open: Vec<OpenQueue>,
     opened: u32,
     /// The counters of queues that have been closed.
     closed: Stats,
@@ -45,27 +54,27 @@ struct Ledger {
 
 pub(crate) struct QueuePool {
     device: Device,
-    config: Arc<Config>,
+    settings: QueueSettings,
     runtime: Handle,
-    ledger: Mutex<Ledger>,
+    queues: Mutex<Queues>,
     /// Held while a queue is created, so that a burst of connections opens one and not many.
     admitting: Mutex<()>,
 }
 
 impl QueuePool {
-    pub fn new(device: Device, config: Arc<Config>, runtime: Handle) -> Self {
+    pub fn new(device: Device, settings: QueueSettings, runtime: Handle) -> Self {
         Self {
             device,
-            config,
+            settings,
             runtime,
-            ledger: Mutex::default(),
+            queues: Mutex::default(),
             admitting: Mutex::default(),
         }
     }
 
     /// The entries that a new queue is asked for.
     pub fn entries_per_queue(&self) -> u32 {
-        sizing::queue_entries(&self.config, self.device.attributes().max_cq_entries)
+        self.settings.entries
     }
 
     /// Reserves room for `entries` outstanding work requests. It can block.
@@ -81,11 +90,11 @@ impl QueuePool {
 
     /// Reserves on a new queue, whose usual room is kept for [`Reservation::reserve_beside`]. It
     /// can block.
-    pub fn reserve_apart(self: &Arc<Self>, entries: u32) -> Result<Reservation> {
+    pub fn reserve_dedicated(self: &Arc<Self>, entries: u32) -> Result<Reservation> {
         Ok(self.claim(self.open(entries, true)?, entries))
     }
 
-    fn claim(self: &Arc<Self>, queue: Arc<SharedQueue>, entries: u32) -> Reservation {
+    fn claim(self: &Arc<Self>, queue: Arc<SharedCq>, entries: u32) -> Reservation {
         let slot = queue
             .claim()
             .expect("owners are counted against the number of slots");
@@ -99,26 +108,22 @@ impl QueuePool {
 
     /// Whether a worker has no queue yet, and another would leave most of `RLIMIT_MEMLOCK` alone.
     fn may_spread(&self) -> bool {
-        let queues = self.ledger.lock().open.len() + 1;
+        let queues = self.queues.lock().open.len() + 1;
         let each = u64::from(self.entries_per_queue()).next_power_of_two() * PINNED_PER_ENTRY;
-        let fits = |(soft, _)| queues as u64 * each <= soft / 4;
+        let fits = |limit| queues as u64 * each <= limit / 4;
         queues <= self.runtime.metrics().num_workers()
-            && (!self.device.attributes().pins_memory
-                || getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(fits))
+            && (!self.device.attributes().pins_memory || rdma_core::pin_limit().is_none_or(fits))
     }
 
-    fn share(&self, entries: u32, may_spread: bool) -> Option<Arc<SharedQueue>> {
-        let owner_limit = match self.config.cq_entries {
-            Some(_) => SharedQueue::MAX_OWNERS,
-            None => self.config.connections_per_cq.min(SharedQueue::MAX_OWNERS),
+    fn share(&self, entries: u32, may_spread: bool) -> Option<Arc<SharedCq>> {
+        let owner_limit = self.settings.owners.min(SharedCq::MAX_OWNERS);
+        let mut queues = self.queues.lock();
+        let has_room = |open: &&mut OpenQueue| {
+            !open.is_dedicated
+                && open.has_room(entries, owner_limit)
+                && open.queue.failure().is_none()
         };
-        let mut ledger = self.ledger.lock();
-        let has_room = |tenancy: &&mut Tenancy| {
-            !tenancy.is_apart
-                && tenancy.has_room(entries, owner_limit)
-                && tenancy.queue.failure().is_none()
-        };
-        let emptiest = ledger
+        let emptiest = queues
             .open
             .iter_mut()
             .filter(has_room)
@@ -129,9 +134,9 @@ impl QueuePool {
         Some(emptiest.admit(entries))
     }
 
-    fn open(&self, reserved: u32, is_apart: bool) -> Result<Arc<SharedQueue>> {
+    fn open(&self, reserved: u32, is_dedicated: bool) -> Result<Arc<SharedCq>> {
         let attributes = self.device.attributes();
-        let extra = if is_apart { reserved } else { 0 };
+        let extra = if is_dedicated { reserved } else { 0 };
         let usual = self.entries_per_queue().saturating_add(extra);
         let mut entries = usual.min(attributes.max_cq_entries).max(reserved);
         if entries > attributes.max_cq_entries {
@@ -141,7 +146,7 @@ impl QueuePool {
                 attributes.max_cq_entries
             )));
         }
-        let vector = self.ledger.lock().opened % attributes.completion_vectors.max(1);
+        let vector = self.queues.lock().opened % attributes.completion_vectors.max(1);
         let channel = CompletionChannel::new(&self.device)?;
         let queue = loop {
             match CompletionQueue::new(&channel, entries, vector) {
@@ -159,23 +164,28 @@ impl QueuePool {
             vector,
             "opened a completion queue"
         );
-        let queue = Arc::new(SharedQueue::new(queue));
-        driver::spawn(&self.runtime, channel, queue.clone(), &self.config)?;
-        let mut ledger = self.ledger.lock();
-        ledger.opened = ledger.opened.wrapping_add(1);
-        ledger.open.push(Tenancy {
+        let queue = Arc::new(SharedCq::new(queue));
+        let QueueSettings {
+            wait_mode,
+            spin_time,
+            ..
+        } = self.settings;
+        driver::spawn(&self.runtime, channel, queue.clone(), wait_mode, spin_time)?;
+        let mut queues = self.queues.lock();
+        queues.opened = queues.opened.wrapping_add(1);
+        queues.open.push(OpenQueue {
             queue: queue.clone(),
             entries,
             reserved,
             owners: 1,
-            is_apart,
+            is_dedicated,
         });
         Ok(queue)
     }
 
-    fn release(&self, queue: &Arc<SharedQueue>, entries: u32) {
-        let mut ledger = self.ledger.lock();
-        let Some(index) = ledger
+    fn release(&self, queue: &Arc<SharedCq>, entries: u32) {
+        let mut queues = self.queues.lock();
+        let Some(index) = queues
             .open
             .iter()
             .position(|open| Arc::ptr_eq(&open.queue, queue))
@@ -183,29 +193,29 @@ impl QueuePool {
             return;
         };
         // One queue is kept, so that a client that reconnects does not create one each time.
-        let spare = ledger.open.len() > 1 || queue.failure().is_some();
-        let tenancy = &mut ledger.open[index];
-        tenancy.owners -= 1;
-        tenancy.reserved -= entries;
-        if tenancy.owners == 0 && (spare || tenancy.is_apart) {
-            ledger.open.swap_remove(index);
-            ledger.closed.wakeups += queue.wakeups();
-            ledger.closed.completions += queue.completions();
-            drop(ledger);
+        let spare = queues.open.len() > 1 || queue.failure().is_some();
+        let open = &mut queues.open[index];
+        open.owners -= 1;
+        open.reserved -= entries;
+        if open.owners == 0 && (spare || open.is_dedicated) {
+            queues.open.swap_remove(index);
+            queues.closed.wakeups += queue.wakeups();
+            queues.closed.completions += queue.completions();
+            drop(queues);
             queue.fail(closed());
         }
     }
 
     /// Fails the queue with this id, or all of them.
     pub fn fail(&self, id: Option<u64>, error: &Error) {
-        let queues: Vec<_> = self
-            .ledger
+        let open: Vec<_> = self
+            .queues
             .lock()
             .open
             .iter()
             .map(|open| open.queue.clone())
             .collect();
-        for queue in queues {
+        for queue in open {
             if id.is_none_or(|id| id == queue.completion_queue().id()) {
                 queue.fail(error.clone());
             }
@@ -213,12 +223,12 @@ impl QueuePool {
     }
 
     /// Adds the figures of one queue, or of all.
-    pub fn add_stats(&self, only: Option<&Arc<SharedQueue>>, stats: &mut Stats) {
-        let ledger = self.ledger.lock();
+    pub fn add_stats(&self, only: Option<&Arc<SharedCq>>, stats: &mut Stats) {
+        let queues = self.queues.lock();
         if only.is_none() {
-            stats.add(&ledger.closed);
+            stats.add(&queues.closed);
         }
-        for open in &ledger.open {
+        for open in &queues.open {
             if only.is_none_or(|only| Arc::ptr_eq(only, &open.queue)) {
                 stats.completion_queues += 1;
                 stats.cq_entries_requested += u64::from(open.entries);
@@ -245,14 +255,18 @@ fn closed() -> Error {
 /// the owner's lock.
 pub(crate) struct Reservation {
     pool: Arc<QueuePool>,
-    queue: Arc<SharedQueue>,
+    queue: Arc<SharedCq>,
     slot: Slot,
     entries: u32,
 }
 
 impl Reservation {
-    pub fn queue(&self) -> &Arc<SharedQueue> {
+    pub fn queue(&self) -> &Arc<SharedCq> {
         &self.queue
+    }
+
+    pub(super) fn runtime(&self) -> &Handle {
+        &self.pool.runtime
     }
 
     pub fn slot(&self) -> Slot {
@@ -261,11 +275,11 @@ impl Reservation {
 
     /// Reserves more on the same queue, if it has room.
     pub fn reserve_beside(&self, entries: u32) -> Option<Self> {
-        let mut ledger = self.pool.ledger.lock();
-        let own = (ledger.open.iter_mut()).find(|open| Arc::ptr_eq(&open.queue, &self.queue));
-        let roomy = own.filter(|own| own.has_room(entries, SharedQueue::MAX_OWNERS))?;
+        let mut queues = self.pool.queues.lock();
+        let own = (queues.open.iter_mut()).find(|open| Arc::ptr_eq(&open.queue, &self.queue));
+        let roomy = own.filter(|own| own.has_room(entries, SharedCq::MAX_OWNERS))?;
         let queue = roomy.admit(entries);
-        drop(ledger);
+        drop(queues);
         Some(self.pool.claim(queue, entries))
     }
 

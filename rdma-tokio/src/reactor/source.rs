@@ -27,13 +27,7 @@ pub(super) fn register<T: EventSource>(runtime: &Handle, object: T) -> Result<As
     // SAFETY: an `EventSource` keeps the same descriptor open until it is dropped, and the
     // `AsyncFd` owns it until then.
     let registered = unsafe { AsyncFd::register_with_interest(Source(object), Interest::READABLE) };
-    registered.map_err(|cause| {
-        let cause = std::io::Error::from(cause);
-        Error::new(
-            cause.kind(),
-            format!("cannot register a descriptor with tokio: {cause}"),
-        )
-    })
+    registered.map_err(|cause| Error::io("register a descriptor with tokio", cause.into()))
 }
 
 /// Waits for the next event that `take` finds on `source`.

@@ -182,6 +182,24 @@ async fn a_grant_outlives_its_connection_without_holding_it_open() {
     ok(server.recv()).await;
     drop((client, server));
     eventually("the teardown", || endpoint.stats().connections == 0).await;
-    eventually("an empty pool", || endpoint.stats().pinned_bytes == 0).await;
+    eventually("only the grant", || endpoint.stats().pinned_bytes == 4).await;
     assert_eq!(ok(grant.revoke()).await, b"last");
+    assert_eq!(endpoint.stats().pinned_bytes, 0);
+}
+
+#[tokio::test]
+async fn a_grant_counts_as_pinned_until_it_is_revoked() {
+    const SIZE: u64 = 32 << 20;
+    let (client, server) = (endpoint(config()), endpoint(config()));
+    let (_client, connection) = connect(&client, &server).await;
+    let before = server.stats().pinned_bytes;
+    let grant = ok(connection.grant(vec![0; SIZE as usize], Rights::READ)).await;
+    let during = server.stats().pinned_bytes;
+    assert!(during >= before + SIZE, "from {before} to {during}");
+    ok(grant.revoke()).await;
+    let after = server.stats().pinned_bytes;
+    assert!(
+        after < before + SIZE / 2,
+        "from {before} to {during} to {after}"
+    );
 }

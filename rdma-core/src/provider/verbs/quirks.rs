@@ -21,6 +21,7 @@ bitflags::bitflags! {
         const SKIP_QUEUE_OFFSET = 1 << 10;
         const SWAP_READ_DEPTHS = 1 << 11;
         const SEND_ERROR_IS_FLUSH = 1 << 12;
+        const SEPARATE_READS = 1 << 13;
     }
 }
 
@@ -105,6 +106,12 @@ const TABLE: &[Row] = &[
         drivers: &[Driver::SoftRoce],
         versions: ANY,
         fault: "binding a window beside other requests fails when a packet is sent again",
+    },
+    Row {
+        quirk: Quirks::SEPARATE_READS,
+        drivers: &[Driver::SoftRoce],
+        versions: ANY,
+        fault: "a READ beside other requests can succeed with bytes missing when packets are lost",
     },
     Row {
         quirk: Quirks::AVOID_EMPTY_READS,

@@ -1,6 +1,7 @@
 //! What the application does to a session, and what it can wait for.
 
 use super::{Session, Signal};
+use crate::protocol::Message;
 use bytes::Bytes;
 
 impl<H> Session<H> {
@@ -15,8 +16,19 @@ impl<H> Session<H> {
 
     /// Commits a message within the limit, while this end is neither closing nor stopped.
     #[inline]
-    pub fn admit(&mut self, message: Bytes) {
+    pub fn admit(&mut self, message: Message) {
+        self.follow_writes();
+        self.stats.messages_sent += 1;
+        self.stats.bytes_sent += message.length() as u64;
         self.outbox.push(message);
+    }
+
+    /// What is admitted from now on finds every earlier WRITE landed.
+    #[inline]
+    fn follow_writes(&mut self) {
+        if let Some(transfers) = self.transfers.promise_writes() {
+            self.outbox.fence(transfers);
+        }
     }
 
     /// Messages admitted so far.
@@ -51,13 +63,16 @@ impl<H> Session<H> {
     }
 
     #[inline]
-    pub fn has_message(&self) -> bool {
-        self.inbox.has_message()
+    pub fn unread_messages(&self) -> usize {
+        self.inbox.messages()
     }
 
     #[inline]
     pub fn take_message(&mut self) -> Option<Bytes> {
-        self.inbox.pop()
+        let message = self.inbox.pop()?;
+        self.stats.messages_received += 1;
+        self.stats.bytes_received += message.len() as u64;
+        Some(message)
     }
 
     /// Whether the peer's end of stream has arrived.
@@ -77,6 +92,9 @@ impl<H> Session<H> {
 
     /// Ends this direction behind what is admitted.
     pub fn close(&mut self) {
+        if !self.is_closing() {
+            self.follow_writes();
+        }
         self.await_admitted();
         self.end.want();
     }
@@ -97,6 +115,10 @@ impl<H> Session<H> {
         self.inbox.clear();
         self.close();
         self.stop.want();
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned
     }
 
     /// Whether an abandoned connection has nothing left to say.

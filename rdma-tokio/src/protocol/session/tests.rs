@@ -1,7 +1,9 @@
 //! Frames written out byte by byte: those of the book, and those that break each of its rules.
 
 use super::*;
-use rdma_core::Mtu;
+use crate::protocol::{Features, Message, recorder::record};
+use bytes::Bytes;
+use rdma_core::{Mtu, RemoteAddress};
 
 type Frames<'a> = &'a [(u32, &'a [u8])];
 
@@ -14,8 +16,17 @@ const CREDIT: u32 = 0x5000_0000;
 const END: u32 = 0x7000_0000;
 const END_ACK: u32 = 0x8000_0000;
 const STOP: u32 = 0x9000_0000;
+const TARGET: u32 = 0xa000_0000;
 
 fn session(role: Role) -> Session<()> {
+    tuned(role, Tuning::PLAIN)
+}
+
+fn message(bytes: impl Into<Bytes>) -> Message {
+    bytes.into().into()
+}
+
+fn tuned(role: Role, tuning: Tuning) -> Session<()> {
     let terms = Terms {
         mtu: Mtu::MAX,
         send_depth: 4,
@@ -23,11 +34,7 @@ fn session(role: Role) -> Session<()> {
         buffer_size: 256,
         max_message_size: 1000,
         read_depth: 1,
-        immediate: true,
-    };
-    let tuning = Tuning {
-        credit_threshold: None,
-        signal_interval: 1,
+        features: Features::IMMEDIATE_DATA,
     };
     Session::new(role, &terms, tuning)
 }
@@ -46,21 +53,8 @@ fn acceptor() -> Session<()> {
 
 /// Posts receives, and gives all the frames that are due. None of them completes.
 fn transmit(session: &mut Session<()>) -> Vec<(u32, Vec<u8>)> {
-    while let Some(size) = session.next_receive() {
-        session.posted_receive(size);
-    }
-    let mut frames = Vec::new();
-    while let Ok(Some(frame)) = session.next_data(Size::Large) {
-        let header = session.begin_data(&frame);
-        let mut payload = Vec::from_iter(frame.announced.into_iter().flat_map(u32::to_be_bytes));
-        session.take_into(&frame, &mut payload);
-        session.send_data(());
-        frames.push((header, payload));
-    }
-    while let Some(kind) = session.next_control() {
-        frames.push((session.send_control(kind, ()).0, Vec::new()));
-    }
-    frames
+    session.refill(Some);
+    record(session, usize::MAX)
 }
 
 #[track_caller]
@@ -71,7 +65,7 @@ fn exchange(from: &mut Session<()>, to: &mut Session<()>, expected: Frames<'_>) 
         .map(|(header, bytes)| (*header, &bytes[..]))
         .collect();
     assert!(frames == expected, "{frames:x?}");
-    from.handle_sent(from.next_sequence() - 1).unwrap();
+    assert!(from.handle_sent(from.next_sequence() - 1));
     feed(to, expected).unwrap();
 }
 
@@ -80,15 +74,15 @@ fn the_conversation_is_as_the_book_says() {
     let (client, server) = (&mut session(Role::Connector), &mut session(Role::Acceptor));
     exchange(client, server, &[(0x6000_0000, b"")]);
 
-    client.admit("hi".into());
+    client.admit(message("hi"));
     exchange(client, server, &[(0x1000_0000, b"hi")]);
-    client.admit("a".into());
-    client.admit("".into());
-    client.admit("bc".into());
+    client.admit(message("a"));
+    client.admit(message(""));
+    client.admit(message("bc"));
     exchange(client, server, &[(0x2800_0000, b"\0\x01a\0\0\0\x02bc")]);
     exchange(server, client, &[(0x5100_4000, b"")]);
 
-    client.admit(vec![b'x'; 300].into());
+    client.admit(message(vec![b'x'; 300]));
     client.close();
     let first = [&b"\0\0\x01\x2c"[..], &[b'x'; 256]].concat();
     let frames: Frames<'_> = &[
@@ -115,6 +109,7 @@ fn each_broken_rule_is_named() {
     let cases: &[(Frames<'_>, &str)] = &[
         (&[(0, b"")], "unknown kind"),
         (&[(0xf000_0000, b"")], "unknown kind"),
+        (&[(TARGET, &[0; 12])], "unknown kind"),
         (&[(READY, b"")], "out of place"),
         (&[(WHOLE, &b""[..]); 3], "no credit"),
         (&[(CREDIT, &b""[..]); 4], "no credit"),
@@ -151,7 +146,7 @@ fn ready_comes_first_and_only_from_the_connector() {
     assert!(feed(&mut session(Role::Acceptor), &[(WHOLE, b"")]).is_err());
     assert!(feed(&mut session(Role::Connector), &[(READY, b"")]).is_err());
     let mut acceptor = session(Role::Acceptor);
-    acceptor.admit("early".into());
+    acceptor.admit(message("early"));
     assert_eq!(transmit(&mut acceptor), []);
 }
 
@@ -167,9 +162,63 @@ fn an_announced_length_is_checked_before_any_byte_is_kept() {
 fn a_stop_confirms_the_messages_only_if_it_counts_every_frame() {
     for (arrived, confirmed) in [(0, false), (1, true)] {
         let mut session = acceptor();
-        session.admit("never completed".into());
+        session.admit(message("never completed"));
         transmit(&mut session);
         feed(&mut session, &[(STOP | arrived, b"")]).unwrap();
         assert_eq!(session.has_sent(1), confirmed);
     }
+}
+
+#[test]
+fn a_probe_target_is_as_the_book_says() {
+    let remote = RemoteAddress {
+        address: 0x1122_3344,
+        key: 0xaabb,
+    };
+    let tuning = Tuning {
+        probe_byte: Some(ProbeByte {
+            remote,
+            local_key: 7,
+        }),
+        ..Tuning::PLAIN
+    };
+    let (client, server) = (
+        &mut tuned(Role::Connector, tuning),
+        &mut tuned(Role::Acceptor, tuning),
+    );
+    let target = b"\0\0\0\0\x11\x22\x33\x44\0\0\xaa\xbb";
+    exchange(client, server, &[(READY, b""), (TARGET, target)]);
+    assert_eq!(
+        (
+            server.keepalive.probe().remote,
+            server.keepalive.probe().length
+        ),
+        (remote, 1)
+    );
+    assert!(feed(server, &[(TARGET, b"short")]).is_err());
+}
+
+#[test]
+fn without_a_target_a_silent_peer_is_pinged_before_it_is_read() {
+    let tuning = Tuning {
+        empty_reads: false,
+        ..Tuning::PLAIN
+    };
+    let (client, server) = (
+        &mut tuned(Role::Connector, tuning),
+        &mut session(Role::Acceptor),
+    );
+    exchange(client, server, &[(READY, b"")]);
+    assert!(client.handle_keepalive() && client.handle_keepalive());
+    let pings = transmit(client);
+    assert_eq!((pings.len(), client.stats.one_sided_requests), (2, 0));
+    feed(server, &[(pings[0].0, b""), (pings[1].0, b"")]).unwrap();
+    assert_eq!(transmit(server).len(), 1, "the peer's runtime answers");
+
+    assert!(client.handle_keepalive());
+    assert_eq!(
+        (transmit(client).len(), client.stats.one_sided_requests),
+        (0, 1)
+    );
+    assert!(!client.handle_keepalive());
 }

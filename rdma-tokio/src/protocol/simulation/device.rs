@@ -1,9 +1,9 @@
 //! A queue pair as strict as mlx5: only a polled completion frees a slot, and a frame must find a
 //! posted receive that holds it.
 
-use crate::protocol::{Posting, Terms, sizing};
+use crate::protocol::{Terms, Tuning, Verb, sizing};
 use bytes::Bytes;
-use std::{collections::VecDeque, rc::Weak};
+use std::{collections::VecDeque, sync::Weak};
 
 #[derive(Clone)]
 pub(super) struct Frame {
@@ -19,8 +19,10 @@ pub(super) enum Completion {
 }
 
 pub(super) struct Request {
-    pub posting: Posting,
-    /// `None` for a one-sided request.
+    pub sequence: u64,
+    pub signaled: bool,
+    /// A request has either a verb or a frame.
+    pub verb: Option<Verb>,
     pub frame: Option<Frame>,
     /// `None` if the bytes are inline.
     pub memory: Option<Weak<()>>,
@@ -28,7 +30,9 @@ pub(super) struct Request {
 
 pub(super) struct Device {
     terms: Terms,
-    completes_early: bool,
+    tuning: Tuning,
+    /// The verbs of the requests whose slots are not free.
+    occupied: VecDeque<Option<Verb>>,
     posted: u64,
     /// The requests up to the latest that is not inline.
     posted_with_memory: u64,
@@ -46,10 +50,11 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub fn new(terms: Terms, completes_early: bool) -> Self {
+    pub fn new(terms: Terms, tuning: Tuning) -> Self {
         Self {
             terms,
-            completes_early,
+            tuning,
+            occupied: VecDeque::new(),
             posted: 0,
             posted_with_memory: 0,
             delivered: 0,
@@ -76,7 +81,26 @@ impl Device {
     }
 
     pub fn post_send(&mut self, request: Request) {
-        assert_eq!(request.posting.sequence, self.posted);
+        assert_eq!(request.sequence, self.posted);
+        let is_read = |verb: &Option<Verb>| *verb == Some(Verb::Read);
+        assert!(
+            !self.tuning.reads_need_own_queue
+                || (self.occupied.back())
+                    .is_none_or(|latest| is_read(latest) == is_read(&request.verb)),
+            "a READ is beside another request"
+        );
+        assert!(
+            !self.tuning.binds_need_idle_queue
+                || request.verb != Some(Verb::Bind)
+                || self.occupied.is_empty(),
+            "a bind is behind another request"
+        );
+        self.occupied.push_back(request.verb);
+        let fetches = self.occupied.iter().flatten().filter(|verb| verb.fetches());
+        assert!(
+            request.verb.is_none() || fetches.count() <= self.terms.read_depth.max(1).into(),
+            "more READs than the read depth"
+        );
         self.posted += 1;
         if request.memory.is_some() {
             self.posted_with_memory = self.posted;
@@ -100,7 +124,11 @@ impl Device {
             return;
         };
         let room = peer.receives.pop_front().expect("receiver not ready");
-        let header = if self.terms.immediate { 0 } else { 4 };
+        let header = if self.terms.has_immediate_data() {
+            0
+        } else {
+            4
+        };
         let length = header + frame.payload.len();
         assert!(
             length <= room,
@@ -111,15 +139,18 @@ impl Device {
 
     pub fn can_complete(&self) -> bool {
         self.incomplete.front().is_some_and(|request| {
-            self.completed < self.delivered || (self.completes_early && request.frame.is_some())
+            self.completed < self.delivered
+                || !(self.tuning.acknowledged_sends || request.verb.is_some_and(Verb::fetches))
         })
     }
 
     pub fn complete(&mut self) {
         let Request {
-            posting,
+            sequence,
+            signaled,
             frame,
             memory,
+            ..
         } = self.incomplete.pop_front().unwrap();
         assert!(
             memory.is_none_or(|memory| memory.strong_count() > 0),
@@ -129,9 +160,8 @@ impl Device {
         if let Some(frame) = frame {
             self.completed_messages = frame.messages;
         }
-        if posting.signaled {
-            self.completions
-                .push_back(Completion::Sent(posting.sequence));
+        if signaled {
+            self.completions.push_back(Completion::Sent(sequence));
         }
     }
 
@@ -142,7 +172,10 @@ impl Device {
     pub fn poll(&mut self) -> Option<Completion> {
         let completion = self.completions.pop_front()?;
         match completion {
-            Completion::Sent(sequence) => self.freed = sequence + 1,
+            Completion::Sent(sequence) => {
+                self.occupied.drain(..(sequence + 1 - self.freed) as usize);
+                self.freed = sequence + 1;
+            }
             Completion::Received(_) => self.unpolled_receives -= 1,
         }
         Some(completion)

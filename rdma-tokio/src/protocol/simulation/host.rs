@@ -1,89 +1,102 @@
-//! Stands between a session and its device, as a connection's data path does.
+//! Stands between a session and its device, as a link does, and checks what it is told to post.
 
 use super::{
     Seen,
     device::{Completion, Device, Frame, Request},
-    scenario::{Plan, Pool},
+    scenario::{Plan, Pool, pick},
 };
-use crate::protocol::{DataFrame, Kind, Posting, Role, Session, Size, Stall, Terms, sizing};
-use bytes::{Buf, BufMut, Bytes};
+use crate::protocol::{
+    Body, Carriage, Kind, Memory, Piece, Pieces, Position, Role, Session, Shortage, Size, Staged,
+    TransferId, Verb, Wire, sizing,
+};
+use bytes::{Buf, Bytes};
 use fastrand::Rng;
-use std::{collections::VecDeque, rc::Rc};
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    sync::{Arc, Weak},
+};
 
 const LONGEST_CHAIN: usize = 16;
 
-/// What a request holds, unless it is inline.
-type Memory = Option<Rc<()>>;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pace {
-    Everything,
-    FullFrames,
-}
-
 pub(super) struct Host {
-    pub session: Session<Memory>,
-    pub device: Device,
-    pub seen: Seen,
+    pub session: Session<Arc<()>>,
+    pub wire: SimulatedWire,
     pub failed: bool,
-    /// Messages whose last frame has been posted, as read from the frames.
-    pub posted_messages: u64,
+    /// The session's latest turn ran out.
+    pub needs_turn: bool,
     /// Payload that has been polled, with two bytes for each message that it ends.
     pub arrived_cost: usize,
     pub arrived_messages: u64,
+    receives: VecDeque<Size>,
+    spare: Vec<Size>,
+}
+
+pub(super) struct SimulatedWire {
+    pub device: Device,
+    pub seen: Seen,
+    /// Messages whose last frame has been posted, as read from the frames.
+    pub posted_messages: u64,
     /// What the message in progress lacks.
     unposted_bytes: usize,
-    terms: Terms,
+    /// Each transfer's memory and unposted bytes. A piece's remote key is its transfer's index.
+    transfers: Vec<(Weak<()>, usize)>,
+    /// The WRITEs that have not been cancelled before any message followed them, each with the
+    /// number of the first message that must find it landed.
+    writes: Vec<(usize, u64)>,
+    buffer_size: u32,
     pool: Pool,
     inline_limit: usize,
     rng: Rng,
-    receives: VecDeque<Size>,
-    spare: Vec<Size>,
     /// The one send buffer that needs no pool.
-    own_buffer: Rc<()>,
+    own_buffer: Arc<()>,
     chain: Vec<Request>,
 }
 
 impl Host {
-    pub fn new(role: Role, plan: &Plan, completes_early: bool, rng: Rng) -> Self {
-        let mut host = Self {
-            session: Session::new(role, &plan.terms, plan.tuning),
-            device: Device::new(plan.terms, completes_early),
+    pub fn new(role: Role, plan: &Plan, rng: Rng) -> Self {
+        let wire = SimulatedWire {
+            device: Device::new(plan.terms, plan.tuning),
             seen: Seen::default(),
-            failed: false,
             posted_messages: 0,
-            arrived_cost: 0,
-            arrived_messages: 0,
             unposted_bytes: 0,
-            terms: plan.terms,
+            transfers: Vec::new(),
+            writes: Vec::new(),
+            buffer_size: plan.terms.buffer_size,
             pool: plan.pool,
             inline_limit: plan.inline_limit,
             rng,
-            receives: VecDeque::new(),
-            spare: Vec::new(),
-            own_buffer: Rc::default(),
+            own_buffer: Arc::default(),
             chain: Vec::new(),
         };
+        let mut host = Self {
+            session: Session::new(role, &plan.terms, plan.tuning),
+            wire,
+            failed: false,
+            needs_turn: false,
+            arrived_cost: 0,
+            arrived_messages: 0,
+            receives: VecDeque::new(),
+            spare: Vec::new(),
+        };
         for _ in 0..sizing::receive_slots(sizing::initial_window(plan.terms.recv_depth)) {
-            host.post_receive(Size::Small);
+            host.receives.push_back(host.wire.post_receive(Size::Small));
         }
-        host.pump(Pace::Everything);
+        host.transmit(false);
         host
     }
 
     pub fn poll(&mut self, batch: usize) {
         for _ in 0..batch {
-            match self.device.poll() {
+            match self.wire.device.poll() {
                 Some(Completion::Sent(sequence)) => {
-                    self.session
-                        .handle_sent(sequence)
-                        .expect("it is outstanding");
+                    assert!(self.session.handle_sent(sequence), "it is outstanding");
                 }
                 Some(Completion::Received(frame)) => self.receive(frame),
                 None => break,
             }
         }
-        self.pump(Pace::Everything);
+        self.transmit(false);
     }
 
     fn receive(&mut self, frame: Frame) {
@@ -102,53 +115,103 @@ impl Host {
     pub fn take_message(&mut self) -> Option<Bytes> {
         let message = self.session.take_message()?;
         if !self.spare.is_empty() && self.session.next_receive().is_some() {
-            self.seen.note("credit that was withheld");
-            self.pump(Pace::FullFrames);
+            self.wire.seen.note("credit that was withheld");
+            self.transmit(true);
         }
         Some(message)
     }
 
-    pub fn pump(&mut self, pace: Pace) {
+    pub fn transmit(&mut self, cork: bool) {
+        let Self {
+            session,
+            wire,
+            spare,
+            ..
+        } = self;
         if self.failed {
             return;
         }
-        while let Some(size) = self.session.next_receive().and_then(|size| self.find(size)) {
-            self.session.posted_receive(size);
-            self.post_receive(size);
+        session.refill(|wanted| {
+            let size = match spare.iter().rposition(|spare| *spare == wanted) {
+                Some(index) => spare.swap_remove(index),
+                None if wire.pool.has(wanted, &mut wire.rng) => wanted,
+                None => spare.pop()?,
+            };
+            self.receives.push_back(wire.post_receive(size));
+            Some(size)
+        });
+        spare.truncate(session.vacant_receives());
+        self.needs_turn &= cork;
+        if session.has_output() {
+            let Ok(leftover) = session.transmit(wire, cork);
+            self.needs_turn |= leftover.needs_turn;
         }
-        self.spare.truncate(self.session.vacant_receives());
-        while pace == Pace::Everything || self.session.fills_a_frame() {
-            match self.stage_data() {
-                Ok(true) if self.chain.len() == LONGEST_CHAIN => self.post_chain(),
-                Ok(true) => {}
-                Ok(false) => break,
-                Err(stall) => {
-                    self.seen.note(match stall {
-                        Stall::Credit => "a credit stall",
-                        Stall::SendQueue => "a send queue stall",
-                        Stall::Pool => "a pool stall",
-                    });
-                    break;
-                }
+        assert!(wire.chain.is_empty(), "a request was never posted");
+        session.spent().clear();
+        session.transfers.spent.clear();
+        for (stalls, name) in [
+            (session.stats.credit_stalls, "a credit stall"),
+            (session.stats.send_queue_stalls, "a send queue stall"),
+            (session.stats.pool_stalls, "a pool stall"),
+        ] {
+            if stalls > 0 {
+                wire.seen.note(name);
             }
-        }
-        while let Some(kind) = self.session.next_control() {
-            let (header, posting) = self.session.send_control(kind, None);
-            self.seen.control_frames += 1;
-            self.stage(posting, Some((header, Bytes::new())), &None);
-        }
-        self.post_chain();
-        if self.session.needs_completion() && self.session.has_one_sided_room() {
-            self.seen.note("a request that only asks for a completion");
-            self.post_one_sided();
         }
     }
 
-    pub fn post_one_sided(&mut self) {
-        let memory = Some(Rc::default());
-        let posting = self.session.send_one_sided(memory.clone());
-        self.stage(posting, None, &memory);
-        self.post_chain();
+    /// Starts a transfer of a few pieces, and gives its index too.
+    pub fn start_transfer(&mut self) -> (TransferId, usize) {
+        let SimulatedWire {
+            rng,
+            transfers,
+            writes,
+            ..
+        } = &mut self.wire;
+        let verb = pick(rng, &[Verb::Read, Verb::Write, Verb::Write, Verb::Bind]);
+        let (index, memory) = (transfers.len(), Arc::new(()));
+        let mut piece = Piece::default();
+        (piece.remote.key, piece.key) = (
+            index as u32,
+            (verb == Verb::Read || rng.bool()).then_some(0),
+        );
+        let lengths: Vec<_> = (0..rng.u8(..6))
+            .map(|_| pick(rng, &[0, 8, 20_000, 3 << 19]))
+            .collect();
+        let lengths = lengths
+            .iter()
+            .map(|&length| length.min(piece.key.map_or(30_000, |_| length)));
+        transfers.push((Arc::downgrade(&memory), lengths.clone().sum()));
+        let pieces = match verb {
+            Verb::Bind => Pieces::exactly(piece),
+            _ => lengths.map(|length| Piece { length, ..piece }).collect(),
+        };
+        match verb {
+            Verb::Write if !self.session.is_closing() => {
+                writes.push((index, self.session.admitted() + 1))
+            }
+            Verb::Bind => transfers[index].1 = 0,
+            _ => {}
+        }
+        let id = self.session.transfers.open(verb);
+        self.session.transfers.start(id, pieces, Box::new(memory));
+        self.transmit(false);
+        (id, index)
+    }
+
+    pub fn collect_transfer(&mut self, (id, index): (TransferId, usize)) {
+        assert_eq!(self.wire.transfers[index].1, 0, "a transfer finished early");
+        assert!(self.session.transfers.collect(id).is_some());
+    }
+
+    pub fn cancel_transfer(&mut self, (id, index): (TransferId, usize)) {
+        self.wire.seen.note("a cancelled transfer");
+        let admitted = self.session.admitted();
+        self.wire
+            .writes
+            .retain(|&(write, first)| write != index || first <= admitted);
+        self.session.transfers.abandon(id);
+        self.transmit(false);
     }
 
     /// Learns that the peer is gone, after taking what had arrived.
@@ -156,60 +219,46 @@ impl Host {
         self.poll(usize::MAX);
         self.failed = true;
         self.session.handle_failure();
-        self.device.destroy();
+        self.wire.device.destroy();
+    }
+}
+
+impl SimulatedWire {
+    fn post_receive(&mut self, size: Size) -> Size {
+        self.device
+            .post_receive(sizing::capacity(size, self.buffer_size) + sizing::FRAME_OVERHEAD);
+        size
     }
 
-    fn find(&mut self, size: Size) -> Option<Size> {
-        match self.spare.iter().rposition(|spare| *spare == size) {
-            Some(index) => Some(self.spare.swap_remove(index)),
-            None if self.pool.has(size, &mut self.rng) => Some(size),
-            None => self.spare.pop(),
+    /// Gives a buffer and its size.
+    fn buffer(&mut self, length: usize) -> Result<(Arc<()>, usize), Shortage> {
+        let small = sizing::capacity(Size::Small, self.buffer_size);
+        if length > small {
+            let large = (Arc::default(), self.buffer_size as usize);
+            return self
+                .pool
+                .has(Size::Large, &mut self.rng)
+                .then_some(large)
+                .ok_or(Shortage::Large);
         }
+        if Arc::strong_count(&self.own_buffer) == 1 {
+            return Ok((self.own_buffer.clone(), small));
+        }
+        self.pool
+            .has(Size::Small, &mut self.rng)
+            .then(|| (Arc::default(), small))
+            .ok_or(Shortage::Any)
     }
 
-    fn post_receive(&mut self, size: Size) {
-        self.receives.push_back(size);
-        let capacity = sizing::capacity(size, self.terms.buffer_size);
-        self.device.post_receive(capacity + sizing::FRAME_OVERHEAD);
-    }
-
-    fn stage_data(&mut self) -> Result<bool, Stall> {
-        let Some(mut frame) = self.session.next_data(Size::Large)? else {
-            return Ok(false);
-        };
-        let mut memory = (frame.length > self.inline_limit).then(Rc::default);
-        if memory.is_some() && !self.pool.has(Size::Large, &mut self.rng) {
-            frame = self.session.next_data(Size::Small)?.unwrap();
-            if Rc::strong_count(&self.own_buffer) == 1 {
-                memory = Some(self.own_buffer.clone());
-            } else if !self.pool.has(Size::Small, &mut self.rng) {
-                return Err(Stall::Pool);
-            }
-        }
-        let header = self.session.begin_data(&frame);
-        let mut payload = Vec::with_capacity(frame.length + 4);
-        if let Some(length) = frame.announced {
-            payload.put_u32(length);
-        }
-        match self.session.peek(&frame) {
-            Some(_) if self.rng.bool() => payload.put_slice(&self.session.take(&frame)),
-            _ => self.session.take_into(&frame, &mut payload),
-        }
-        self.count_messages(&frame, &payload);
-        let posting = self.session.send_data(memory.clone());
-        self.stage(posting, Some((header, payload.into())), &memory);
-        Ok(true)
-    }
-
-    fn count_messages(&mut self, frame: &DataFrame, mut payload: &[u8]) {
+    fn count_messages(&mut self, body: Body<'_>, mut payload: &[u8]) {
         self.seen.data_frames += 1;
         if self.seen.data_frames > 4096 {
             self.seen.note("a counter that wrapped");
         }
-        if frame.length > 4096 {
+        if body.frame.length > 4096 {
             self.seen.note("a large frame");
         }
-        match frame.kind {
+        match body.frame.kind {
             Kind::Packed => {
                 self.seen.note("a packed frame");
                 while !payload.is_empty() {
@@ -223,34 +272,145 @@ impl Host {
             Kind::More => self.seen.note("a message in pieces"),
             _ => self.unposted_bytes = payload.len(),
         }
-        assert_eq!(payload.len(), frame.length);
+        assert_eq!(payload.len(), body.frame.length);
         self.unposted_bytes -= payload.len();
         self.posted_messages += u64::from(self.unposted_bytes == 0);
     }
 
-    fn stage(&mut self, posting: Posting, frame: Option<(u32, Bytes)>, memory: &Memory) {
-        let messages = self.posted_messages;
-        self.chain.push(Request {
-            posting,
-            frame: frame.map(|(header, payload)| Frame {
-                header,
-                payload,
-                messages,
-            }),
-            memory: memory.as_ref().map(Rc::downgrade),
-        });
+    fn check_order(&mut self) {
+        for (write, _) in self
+            .writes
+            .extract_if(.., |(_, first)| *first <= self.posted_messages)
+        {
+            self.seen.note("a message behind a WRITE");
+            assert_eq!(self.transfers[write].1, 0, "a message overtook a WRITE");
+        }
     }
 
-    fn post_chain(&mut self) {
-        let holds_memory = self.chain.iter().any(|request| request.memory.is_some());
-        if let Some(last) = self.chain.last_mut()
-            && (holds_memory || !self.session.may_end_chain_quietly())
-        {
-            last.posting.signaled = true;
-            self.session.end_chain();
+    fn stage(
+        &mut self,
+        sequence: u64,
+        verb: Option<Verb>,
+        frame: Option<(u32, Bytes)>,
+        memory: Option<Weak<()>>,
+    ) {
+        assert!(self.chain.len() < LONGEST_CHAIN);
+        let messages = self.posted_messages;
+        let frame = frame.map(|(header, payload)| Frame {
+            header,
+            payload,
+            messages,
+        });
+        self.chain.push(Request {
+            sequence,
+            signaled: false,
+            verb,
+            frame,
+            memory,
+        });
+    }
+}
+
+impl Wire for SimulatedWire {
+    type Held = Arc<()>;
+    type Error = Infallible;
+
+    fn stage_data(
+        &mut self,
+        at: Position,
+        header: u32,
+        body: Body<'_>,
+    ) -> Result<Staged<Arc<()>>, Shortage> {
+        let length = body.frame.length;
+        let (carriage, held) = match body.contiguous() {
+            _ if length <= self.inline_limit => (Carriage::Inline, None),
+            Some(_) if self.rng.u8(..4) == 0 => (Carriage::InPlace, Some(Arc::default())),
+            _ => (Carriage::Copied, Some(self.buffer(length)?.0)),
+        };
+        let mut payload =
+            Vec::from_iter(body.frame.announced.into_iter().flat_map(u32::to_be_bytes));
+        body.copy_to(&mut payload);
+        self.count_messages(body, &payload);
+        self.check_order();
+        self.stage(
+            at.sequence,
+            None,
+            Some((header, payload.into())),
+            held.as_ref().map(Arc::downgrade),
+        );
+        Ok(Staged {
+            length,
+            carriage,
+            held,
+            needs_signal: false,
+        })
+    }
+
+    fn stage_control(&mut self, sequence: u64, header: u32, body: &[u8]) {
+        self.seen.control_frames += 1;
+        self.stage(
+            sequence,
+            None,
+            Some((header, Bytes::copy_from_slice(body))),
+            None,
+        );
+    }
+
+    fn stage_piece(
+        &mut self,
+        at: Position,
+        verb: Verb,
+        piece: Piece,
+    ) -> Result<Staged<Arc<()>>, Shortage> {
+        let mut staged = Staged {
+            length: piece.length,
+            carriage: Carriage::InPlace,
+            ..Staged::EMPTY
+        };
+        if piece.length == 0 {
+            self.seen.note("a request that only asks for a completion");
+            self.stage(at.sequence, Some(verb), None, None);
+            return Ok(staged);
         }
-        for request in self.chain.drain(..) {
-            self.device.post_send(request);
+        if piece.key.is_none() {
+            let (buffer, size) = self.buffer(piece.length).or_else(|_| self.buffer(1))?;
+            (staged.length, staged.carriage, staged.held) =
+                (piece.length.min(size), Carriage::Copied, Some(buffer));
+            if size < piece.length {
+                self.seen.note("a WRITE through a small buffer");
+            }
         }
+        let (memory, unposted) = &mut self.transfers[piece.remote.key as usize];
+        *unposted -= staged.length;
+        let memory = staged.held.as_ref().map_or(memory.clone(), Arc::downgrade);
+        self.stage(at.sequence, Some(verb), None, Some(memory));
+        Ok(staged)
+    }
+
+    fn signal(&mut self) {
+        self.chain.last_mut().unwrap().signaled = true;
+    }
+
+    fn is_full(&self) -> bool {
+        self.chain.len() == LONGEST_CHAIN
+    }
+
+    fn post(&mut self) -> Result<(), Infallible> {
+        self.chain
+            .drain(..)
+            .for_each(|request| self.device.post_send(request));
+        Ok(())
+    }
+
+    fn post_bind(&mut self, sequence: u64, memory: &Memory) -> Result<(), Infallible> {
+        assert!(self.chain.is_empty());
+        self.stage(
+            sequence,
+            Some(Verb::Bind),
+            None,
+            memory.downcast_ref().map(Arc::downgrade),
+        );
+        self.signal();
+        self.post()
     }
 }

@@ -44,7 +44,7 @@ impl Simulation {
         let scenario = Scenario::new(&mut rng);
         let ends = [(0, Role::Connector), (1, Role::Acceptor)].map(|(end, role)| {
             let plan = &scenario.plans[end];
-            let host = Host::new(role, plan, scenario.completes_early, rng.fork());
+            let host = Host::new(role, plan, rng.fork());
             Program::new(host, plan, rng.fork())
         });
         Self {
@@ -99,7 +99,7 @@ impl Simulation {
     /// A data frame earns at most a credit for itself and one for the window's growth, there are
     /// seven signals, and each control frame earns half of another. So an idle connection is silent.
     fn check_chatter(&self) {
-        let [first, second] = self.ends.each_ref().map(|end| &end.host.seen);
+        let [first, second] = self.ends.each_ref().map(|end| &end.host.wire.seen);
         let data = first.data_frames + second.data_frames;
         let control = first.control_frames + second.control_frames;
         assert!(
@@ -143,14 +143,17 @@ fn two_sessions_keep_their_promises() {
         let mut simulation = Simulation::new(seed);
         simulation.run();
         for end in &mut simulation.ends {
-            situations.append(&mut end.host.seen.situations);
+            situations.append(&mut end.host.wire.seen.situations);
         }
     }
     let reached = [
+        "a WRITE through a small buffer",
         "a broken pipe",
+        "a cancelled transfer",
         "a counter that wrapped",
         "a credit stall",
         "a large frame",
+        "a message behind a WRITE",
         "a message in pieces",
         "a packed frame",
         "a pool stall",

@@ -2,9 +2,10 @@
 
 use super::{
     LONGEST_MESSAGE,
-    host::{Host, Pace},
+    host::Host,
     scenario::{Action, Plan},
 };
+use crate::protocol::{Message, TransferId};
 use bytes::Bytes;
 use fastrand::Rng;
 use std::sync::LazyLock;
@@ -40,6 +41,7 @@ pub(super) struct Program {
     dropped: bool,
     deferred: bool,
     one_sided: u32,
+    transfers: Vec<(TransferId, usize)>,
 }
 
 impl Program {
@@ -59,36 +61,39 @@ impl Program {
             dropped: false,
             deferred: false,
             one_sided: plan.one_sided,
+            transfers: Vec::new(),
         }
     }
 
     pub fn can(&self, action: Action, peer: &Self) -> bool {
         let Host {
-            session,
-            device,
-            failed,
-            ..
+            session, failed, ..
         } = &self.host;
+        let device = &self.host.wire.device;
         let has_handle = !self.dropped && session.is_ready();
         match action {
             Action::Write => has_handle && self.writer_is_woken(),
             Action::Read => {
-                let woken = session.has_message() || session.answered_end() || *failed;
+                let woken = session.unread_messages() > 0 || session.answered_end() || *failed;
                 has_handle && woken && !self.reader_done && !self.is_pausing()
             }
             Action::OneSided => {
-                has_handle && self.one_sided > 0 && session.has_one_sided_room() && !failed
+                let has_finished = |(id, _): &(TransferId, _)| session.transfers.has_finished(*id);
+                has_handle
+                    && !failed
+                    && (self.one_sided > 0 || self.transfers.first().is_some_and(has_finished))
             }
             Action::Drop => self.plan.drops_after.is_some_and(|count| {
                 let done = self.writer == Writer::Done && self.read == peer.plan.messages;
                 has_handle && (done || self.admitted.len() + self.read >= count)
             }),
-            Action::Resume => self.deferred,
+            Action::Resume => self.deferred || (self.host.needs_turn && !failed),
             Action::Poll => device.can_poll(),
-            Action::Deliver => device.can_deliver() && !peer.host.device.destroyed,
+            Action::Deliver => device.can_deliver() && !peer.host.wire.device.destroyed,
             Action::Complete => device.can_complete(),
             Action::Disconnect => {
-                let peer_left = peer.host.device.destroyed && !peer.host.device.can_deliver();
+                let peer_left =
+                    peer.host.wire.device.destroyed && !peer.host.wire.device.can_deliver();
                 !device.destroyed && (session.is_finished() || peer_left)
             }
         }
@@ -98,29 +103,42 @@ impl Program {
         match action {
             Action::Write => self.write(peer),
             Action::Read => self.read(peer),
-            Action::OneSided => {
-                self.one_sided -= 1;
-                self.host.post_one_sided();
-            }
+            Action::OneSided => self.transfer(),
             Action::Drop => {
                 (self.dropped, self.closed) = (true, true);
+                self.transfers
+                    .drain(..)
+                    .for_each(|transfer| self.host.cancel_transfer(transfer));
                 self.host.session.abandon();
-                self.host.pump(Pace::Everything);
+                self.host.transmit(false);
             }
             Action::Resume => {
                 self.deferred = false;
-                self.host.pump(Pace::Everything);
+                self.host.transmit(false);
             }
             Action::Poll => self.host.poll(self.rng.usize(1..=32)),
-            Action::Deliver => self.host.device.deliver(&mut peer.host.device),
-            Action::Complete => self.host.device.complete(),
+            Action::Deliver => self.host.wire.device.deliver(&mut peer.host.wire.device),
+            Action::Complete => self.host.wire.device.complete(),
             Action::Disconnect if self.host.session.is_finished() => {
                 self.host.failed = true;
-                self.host.device.destroy();
+                self.host.wire.device.destroy();
             }
             Action::Disconnect => self.host.fail(),
         }
         self.check_buffering(peer);
+    }
+
+    fn transfer(&mut self) {
+        let oldest = self.transfers.first();
+        if oldest.is_some_and(|(id, _)| self.host.session.transfers.has_finished(*id)) {
+            return self.host.collect_transfer(self.transfers.remove(0));
+        }
+        self.one_sided -= 1;
+        self.transfers.push(self.host.start_transfer());
+        if self.is_cancelled() {
+            let index = self.rng.usize(..self.transfers.len());
+            self.host.cancel_transfer(self.transfers.remove(index));
+        }
     }
 
     fn is_pausing(&self) -> bool {
@@ -145,7 +163,7 @@ impl Program {
             Writer::Writing if self.host.failed || session.peer_stopped() => None,
             Writer::Writing => Some(self.admit()),
             Writer::Flushing(count) => session.has_sent(count).then(|| {
-                let completed = self.host.device.completed_messages;
+                let completed = self.host.wire.device.completed_messages;
                 assert!(
                     completed.max(peer.host.arrived_messages) >= count,
                     "a send resolved early"
@@ -153,7 +171,7 @@ impl Program {
                 Writer::Writing
             }),
             Writer::Closing => session.is_closed().then(|| {
-                assert_eq!(self.host.posted_messages, self.admitted.len() as u64);
+                assert_eq!(self.host.wire.posted_messages, self.admitted.len() as u64);
                 assert!(
                     peer.host.session.peer_ended() || peer.dropped,
                     "a close resolved early"
@@ -169,7 +187,7 @@ impl Program {
             );
             let all_was_read = peer.read == self.admitted.len() && self.writer != Writer::Writing;
             assert!(!all_was_read, "{:?} failed after all was read", self.writer);
-            self.host.seen.note("a broken pipe");
+            self.host.wire.seen.note("a broken pipe");
             Writer::Done
         });
     }
@@ -183,10 +201,16 @@ impl Program {
         self.admitted_bytes
             .push(self.admitted_bytes[self.admitted.len()] + length);
         self.admitted.push(message.clone());
-        self.host.session.admit(message);
+        let cut = if self.rng.u8(..8) == 0 {
+            self.rng.usize(..=length)
+        } else {
+            length
+        };
+        let parts = [message.slice(..cut), message.slice(cut..)];
+        self.host.session.admit(Message::gather(parts.into_iter()));
         if self.rng.u8(..8) < self.plan.feeds {
             if self.host.session.fills_a_frame() {
-                self.host.pump(Pace::FullFrames);
+                self.host.transmit(true);
             }
             self.deferred = true;
             return Writer::Writing;
@@ -196,7 +220,7 @@ impl Program {
 
     fn flush(&mut self) -> Writer {
         let count = self.host.session.await_admitted();
-        self.host.pump(Pace::Everything);
+        self.host.transmit(false);
         match self.is_cancelled() {
             true => Writer::Writing,
             false => Writer::Flushing(count),
@@ -212,7 +236,7 @@ impl Program {
         }
         self.closed = true;
         self.host.session.close();
-        self.host.pump(Pace::Everything);
+        self.host.transmit(false);
         match self.is_cancelled() {
             true => Writer::Done,
             false => Writer::Closing,
@@ -238,7 +262,7 @@ impl Program {
         assert!(self.host.session.peer_ended(), "the stream was cut short");
         assert!(peer.closed, "an end of stream that nobody sent");
         assert_eq!(self.read, peer.admitted.len(), "the end overtook data");
-        self.host.seen.note("an end of stream");
+        self.host.wire.seen.note("an end of stream");
         self.reader_done = true;
     }
 
@@ -253,7 +277,7 @@ impl Program {
         );
 
         // The first of the unposted messages may have left in part, and the last may be of any size.
-        let first = self.host.posted_messages as usize + 1;
+        let first = self.host.wire.posted_messages as usize + 1;
         if let [oldest, .., newest, _] = self.admitted_bytes.get(first..).unwrap_or_default() {
             let unsent = newest - oldest + (self.admitted.len() - 1 - first);
             assert!(unsent < 4 * frame, "{unsent} bytes wait to be sent");
@@ -263,11 +287,9 @@ impl Program {
     /// Checks that whatever has not happened waits for the peer's reader, now that nothing moves.
     pub fn check_at_rest(&self, peer: &Self) {
         let Host {
-            session,
-            device,
-            failed,
-            ..
+            session, failed, ..
         } = &self.host;
+        let device = &self.host.wire.device;
         assert!(session.is_ready(), "the handshake is stuck");
         assert!(!device.holds_memory() || *failed, "memory never came back");
         if !peer.is_pausing() {
@@ -286,7 +308,7 @@ impl Program {
             assert_eq!(self.reader_done, peer.closed, "the end of stream is stuck");
         }
         assert!(
-            self.one_sided == 0 || self.dropped || *failed,
+            (self.one_sided == 0 && self.transfers.is_empty()) || self.dropped || *failed,
             "a one-sided request is stuck"
         );
     }

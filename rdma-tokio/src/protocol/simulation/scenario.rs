@@ -1,6 +1,6 @@
 //! What one seed decides before the run starts.
 
-use crate::protocol::{Size, Terms, Tuning, sizing};
+use crate::protocol::{Features, Size, Terms, Tuning, sizing};
 use fastrand::Rng;
 use rdma_core::Mtu;
 
@@ -79,8 +79,6 @@ pub(super) struct Plan {
 #[derive(Clone, Debug)]
 pub(super) struct Scenario {
     pub plans: [Plan; 2],
-    /// As on iWARP, a send can complete before it arrives.
-    pub completes_early: bool,
 }
 
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -100,18 +98,19 @@ impl Scenario {
                 buffer_size,
                 max_message_size: super::LONGEST_MESSAGE as u32,
                 read_depth: rng.u8(..4),
-                immediate,
+                features: Features::from_bits_truncate(immediate.into()),
             }
         });
-        Self {
-            plans: [first.agree(&second), second.agree(&first)].map(|terms| Plan::new(terms, rng)),
-            completes_early: !immediate && rng.bool(),
-        }
+        let completes_early = !immediate && rng.bool();
+        let plans = [first.agree(&second), second.agree(&first)]
+            .map(|terms| Plan::new(terms, completes_early, rng));
+        Self { plans }
     }
 }
 
 impl Plan {
-    fn new(terms: Terms, rng: &mut Rng) -> Self {
+    /// As on iWARP, a send may be one that `completes_early`, before it arrives.
+    fn new(terms: Terms, completes_early: bool, rng: &mut Rng) -> Self {
         let frame = terms.buffer_size as usize;
         // A few runs are long enough for the counters to wrap and the window to shrink.
         let (messages, longest) = match rng.u8(..64) {
@@ -132,6 +131,10 @@ impl Plan {
             tuning: Tuning {
                 credit_threshold: rng.bool().then_some(threshold),
                 signal_interval: pick(rng, &[1, 2, 3, 16, 5000]),
+                acknowledged_sends: !completes_early,
+                binds_need_idle_queue: rng.bool(),
+                reads_need_own_queue: !completes_early && rng.bool(),
+                ..Tuning::PLAIN
             },
             pool: Pool { small, large },
             inline_limit: pick(rng, &[0, 128, 128, 1024]),

@@ -11,12 +11,12 @@
 
 #[path = "../driver.rs"]
 mod driver;
+mod imports;
 #[path = "../queue.rs"]
 mod queue;
-mod surroundings;
 
 mod source {
-    use super::surroundings::{AsyncFd, Handle};
+    use super::imports::{AsyncFd, Handle};
 
     pub struct Source<T>(pub T);
 
@@ -25,7 +25,8 @@ mod source {
     }
 }
 
-mod spin {
+mod pacing {
+    pub use crate::reactor::pacing::Pacer;
     use std::time::Duration;
 
     /// Spins for one turn before every sleep, whatever the clock says.
@@ -50,17 +51,18 @@ mod spin {
     }
 }
 
-use super::{Slot, Wakeups, slots};
-use crate::{Config, Error, WaitMode};
+use super::{AfterUnlock, Slot, slots};
+use crate::{Error, WaitMode};
+use imports::{Device, Handle, Mutex};
 use loom::thread;
-use queue::{Handler, SharedQueue};
+use queue::{Handler, SharedCq};
 use rdma_core::Completion;
 use std::{
     future::poll_fn,
     sync::Arc,
     task::{Poll, Waker},
+    time::Duration,
 };
-use surroundings::{Device, Handle, Mutex};
 
 #[derive(Default)]
 struct Heard {
@@ -74,11 +76,11 @@ struct Heard {
 struct Owner(Mutex<Heard>);
 
 impl Owner {
-    fn hear(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut Heard)) {
+    fn hear(&self, after: &mut AfterUnlock, change: impl FnOnce(&mut Heard)) {
         let mut heard = self.0.lock();
         change(&mut heard);
         if let Some(waiter) = heard.waiter.take() {
-            wakeups.push(waiter);
+            after.wake(waiter);
         }
     }
 
@@ -95,23 +97,25 @@ impl Owner {
 }
 
 impl Handler for Owner {
-    fn complete(&self, completions: &[Completion], wakeups: &mut Wakeups) {
-        self.hear(wakeups, |heard| heard.completions += completions.len());
+    fn complete(&self, completions: &[Completion], after: &mut AfterUnlock) -> bool {
+        self.hear(after, |heard| heard.completions += completions.len());
+        false
     }
 
-    fn resume(&self, wakeups: &mut Wakeups) {
-        self.hear(wakeups, |heard| heard.resumes += 1);
+    fn resume(&self, after: &mut AfterUnlock) -> bool {
+        self.hear(after, |heard| heard.resumes += 1);
+        false
     }
 
-    fn fail(&self, _: &Error, wakeups: &mut Wakeups) {
-        self.hear(wakeups, |heard| heard.failed = true);
+    fn fail(&self, _: &Error, after: &mut AfterUnlock) {
+        self.hear(after, |heard| heard.failed = true);
     }
 }
 
 #[derive(Clone)]
 struct World {
     device: Device,
-    queue: Arc<SharedQueue>,
+    queue: Arc<SharedCq>,
     owner: Arc<Owner>,
     slot: Slot,
 }
@@ -134,11 +138,17 @@ fn check(mode: WaitMode, preemptions: usize, scene: fn(&World)) {
     model.max_branches = 10_000;
     model.check(move || {
         let (device, runtime) = (Device::default(), Handle::default());
-        let queue = Arc::new(SharedQueue::new(device.clone()));
+        let queue = Arc::new(SharedCq::new(device.clone()));
         let (slot, owner) = (queue.claim().unwrap(), Arc::new(Owner::default()));
         queue.attach(slot, owner.clone());
-        let config = Config::default().wait_mode(mode);
-        driver::spawn(&runtime, device.clone(), queue.clone(), &config).unwrap();
+        driver::spawn(
+            &runtime,
+            device.clone(),
+            queue.clone(),
+            mode,
+            Duration::ZERO,
+        )
+        .unwrap();
         let world = World {
             device,
             queue,

@@ -66,6 +66,7 @@ impl Model {
             reads_need_remote_write: false,
             last_receive_event: true,
             binds_need_idle_queue: false,
+            reads_need_own_queue: false,
             detects_peer_loss: true,
             atomics: true,
             memory_windows: true,

@@ -1,0 +1,188 @@
+use super::{Connection, Token};
+use crate::{
+    BufferError, Error, Region, Result, Rights,
+    link::Exposed,
+    memory::{Backing, Owner},
+};
+use std::{fmt, io, sync::Arc};
+
+/// Memory that the peer can reach with a [`Token`], from [`Connection::grant`] or
+/// [`Connection::grant_region`].
+///
+/// The peer's device may use the memory at any moment, so it can only be copied in and out until
+/// the grant is revoked. Dropping a grant revokes it in the background.
+pub struct Grant<M = Vec<u8>> {
+    /// Declared first, so that the memory is freed in the background.
+    memory: Arc<Owner<M>>,
+    exposed: Exposed,
+    token: Token,
+}
+
+impl Connection {
+    /// Registers `memory`, and lets the peer reach it with these rights.
+    ///
+    /// Where the device has memory windows, only this connection's peer can use the token. Where
+    /// it has none, so can any peer of this endpoint on that device that learns or guesses the key;
+    /// see [`Grant::is_exclusive`].
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> rdma_tokio::Result<()> {
+    /// # let endpoint = rdma_tokio::Endpoint::new(Default::default())?;
+    /// # let listener = endpoint.listen("127.0.0.1:0").await?;
+    /// # let client = endpoint.connect(listener.local_addr()).await?;
+    /// # let server = listener.accept().await?;
+    /// use rdma_tokio::{Rights, Token};
+    ///
+    /// let grant = server.grant(b"hello, world".to_vec(), Rights::READ | Rights::WRITE).await?;
+    /// server.send(grant.token().to_bytes().to_vec()).await?;
+    ///
+    /// let token = Token::from_bytes(&client.recv().await?.unwrap())?;
+    /// assert_eq!(client.read(&token, 0, 5).await?, "hello");
+    /// client.write_and_notify(&token, 7, "there", "done").await?;
+    ///
+    /// server.recv().await?;
+    /// assert_eq!(grant.revoke().await?, b"hello, there");
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The memory comes back with the error: `InvalidInput` if it is empty, if it is over 2 GiB or
+    /// if `rights` are empty, `Unsupported` for atomics on a device without them, `OutOfMemory` if
+    /// it cannot be pinned, or the connection's failure.
+    ///
+    /// # Cancel safety
+    /// Dropping the future frees the memory.
+    pub async fn grant(
+        &self,
+        memory: Vec<u8>,
+        rights: Rights,
+    ) -> Result<Grant, BufferError<Vec<u8>>> {
+        self.grant_memory(memory, Ok(None), rights).await
+    }
+
+    /// As [`grant`](Self::grant), for a region. Where the device has memory windows, this registers
+    /// nothing. The peer reaches only the region's own range.
+    ///
+    /// # Errors
+    /// As for `grant`, and `InvalidInput` for a region of another endpoint.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the region.
+    pub async fn grant_region(
+        &self,
+        region: Region,
+        rights: Rights,
+    ) -> Result<Grant<Region>, BufferError<Region>> {
+        let backing = self.link.backing_of(&region);
+        self.grant_memory(region, backing, rights).await
+    }
+
+    async fn grant_memory<M: AsMut<[u8]> + Default + Send + 'static>(
+        &self,
+        memory: M,
+        backing: Result<Option<Arc<Backing>>>,
+        rights: Rights,
+    ) -> Result<Grant<M>, BufferError<M>> {
+        let (memory, addresses) = Owner::new(memory);
+        let size = addresses.len();
+        let exposed = match self.check_grant(size, rights).and(backing) {
+            Ok(backing) => {
+                // SAFETY: nothing reaches the bytes of an owner's value while the owner is kept.
+                unsafe { self.link.expose(addresses, rights, backing, memory.clone()) }.await
+            }
+            Err(error) => Err(error),
+        };
+        match exposed {
+            Ok(exposed) => Ok(Grant {
+                token: Token::new(exposed.remote(), size, rights),
+                memory,
+                exposed,
+            }),
+            Err(error) => Err(BufferError::new(
+                error,
+                memory.recover().unwrap_or_default(),
+            )),
+        }
+    }
+
+    fn check_grant(&self, size: usize, rights: Rights) -> Result<()> {
+        const LARGEST: usize = Exposed::LARGEST_EXCLUSIVE;
+        if !(1..=LARGEST).contains(&size) {
+            return Err(Error::invalid(format!(
+                "a grant holds 1 to {LARGEST} bytes, not {size}"
+            )));
+        }
+        if !rights.intersects(Rights::all()) {
+            return Err(Error::invalid(
+                "a grant needs at least one of READ, WRITE and ATOMIC",
+            ));
+        }
+        match rights.contains(Rights::ATOMIC) {
+            true => self.link.check_atomics(),
+            false => Ok(()),
+        }
+    }
+}
+
+impl<M> Grant<M> {
+    /// What the peer needs in order to reach the memory.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Whether a memory window ties the token to the connection that made it.
+    pub fn is_exclusive(&self) -> bool {
+        self.exposed.is_exclusive()
+    }
+
+    /// Copies `source` to `offset`. Aligned 8-byte words are stored whole.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is outside the memory.
+    pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
+        self.check_range(offset, source.len())?;
+        self.exposed.copy_in(offset, source)
+    }
+
+    /// Fills `target` from `offset`. Aligned 8-byte words are loaded whole.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is outside the memory.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.check_range(offset, target.len())?;
+        self.exposed.copy_out(offset, target)
+    }
+
+    fn check_range(&self, offset: usize, length: usize) -> Result<()> {
+        self.token
+            .reach(Rights::empty(), offset as u64, length)
+            .map(drop)
+    }
+
+    /// Ends the peer's access, and returns the memory. A peer that uses the token afterwards ends
+    /// its connection, so agree first that it is done.
+    ///
+    /// # Errors
+    /// If the device does not let go of the memory, which is then leaked.
+    ///
+    /// # Cancel safety
+    /// Dropping the future revokes the grant and frees the memory.
+    pub async fn revoke(self) -> Result<M> {
+        self.exposed.close().await?;
+        let in_use = || {
+            Error::new(
+                io::ErrorKind::ResourceBusy,
+                "the device still holds the grant",
+            )
+        };
+        self.memory.recover().ok_or_else(in_use)
+    }
+}
+
+impl<M> fmt::Debug for Grant<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Grant").field(&self.token).finish()
+    }
+}

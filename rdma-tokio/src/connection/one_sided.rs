@@ -1,0 +1,115 @@
+//! Reaching the peer's memory from plain bytes.
+
+use super::{Connection, Token};
+use crate::{Error, Result, Rights, link::Verb};
+use bytes::Bytes;
+
+const WORD: usize = size_of::<u64>();
+
+impl Connection {
+    /// Reads `length` bytes from `offset` of the peer's memory, without the peer's program running.
+    /// A long read is split, with up to [`read_depth`](crate::Params::read_depth) pieces in flight.
+    /// [`read_into`](Self::read_into) never copies, where this may.
+    ///
+    /// # Errors
+    /// A missing right gives `PermissionDenied`, a range outside the token `InvalidInput` and a read
+    /// depth of 0 `Unsupported`; the connection survives these. A revoked token ends it.
+    ///
+    /// # Cancel safety
+    /// Dropping the future is safe: the runtime keeps the memory until the device is done.
+    pub async fn read(&self, token: &Token, offset: u64, length: usize) -> Result<Bytes> {
+        self.link
+            .read(token.reach(Rights::READ, offset, length)?, length)
+            .await
+    }
+
+    /// Writes `data` at `offset` of the peer's grant, without the peer's program running or being
+    /// told. A frozen [`Region`](crate::Region) or [`RegisteredBuf`](crate::RegisteredBuf) is
+    /// written without a copy.
+    ///
+    /// On iWARP this resolves once the bytes have left; a later read or message arrives behind them.
+    ///
+    /// # Errors
+    /// A missing right gives `PermissionDenied` and a range outside the grant `InvalidInput`; the
+    /// connection survives these. A revoked token ends it.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, any part of the data may be written; all of it if a later message
+    /// has been admitted by then.
+    pub async fn write(&self, token: &Token, offset: u64, data: impl Into<Bytes>) -> Result<()> {
+        let data = data.into();
+        let target = token.reach(Rights::WRITE, offset, data.len())?;
+        self.link.start_write(target, data)?.finish().await?;
+        Ok(())
+    }
+
+    /// Writes like [`write`](Self::write), and sends `message` right behind, without a round trip
+    /// between them. When the peer receives the message, all of the data is in place, and so is that
+    /// of every earlier WRITE.
+    ///
+    /// # Errors
+    /// As for `write` and [`send`](Self::send).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, any part of the data may be written; the message follows only all
+    /// of it.
+    pub async fn write_and_notify(
+        &self,
+        token: &Token,
+        offset: u64,
+        data: impl Into<Bytes>,
+        message: impl Into<Bytes>,
+    ) -> Result<()> {
+        let (data, message) = (data.into(), message.into());
+        self.link.check_length(message.len())?;
+        let target = token.reach(Rights::WRITE, offset, data.len())?;
+        let _write = self.link.start_write(target, data)?;
+        // Declared last, so that a cancelled message is withdrawn before its WRITE is.
+        let sending = self.link.send(message.into())?;
+        sending.await
+    }
+
+    /// Stores `new` in the 8-byte word at `offset` if it holds `expected`, and gives what it held.
+    /// The word is in the peer's byte order. The operation is atomic among those that the peer's
+    /// device carries out, but not against [`Grant::copy_in`](crate::Grant::copy_in).
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read); also `InvalidInput` if the word is not aligned to 8 bytes, and
+    /// `Unsupported` on a device without atomics.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the operation may or may not take place.
+    pub async fn compare_and_swap(
+        &self,
+        token: &Token,
+        offset: u64,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        self.atomic(token, offset, Verb::CompareAndSwap { expected, new })
+            .await
+    }
+
+    /// Adds `addend` to the 8-byte word at `offset`, wrapping, and gives what it held.
+    ///
+    /// # Errors
+    /// As for [`compare_and_swap`](Self::compare_and_swap).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the operation may or may not take place.
+    pub async fn fetch_add(&self, token: &Token, offset: u64, addend: u64) -> Result<u64> {
+        self.atomic(token, offset, Verb::FetchAdd { addend }).await
+    }
+
+    async fn atomic(&self, token: &Token, offset: u64, verb: Verb) -> Result<u64> {
+        self.link.check_atomics()?;
+        self.link.check_read_depth()?;
+        let word = token.reach(Rights::ATOMIC, offset, WORD)?;
+        if word.address % WORD as u64 != 0 {
+            return Err(Error::invalid(format!(
+                "the word at offset {offset} is not aligned to 8 bytes"
+            )));
+        }
+        self.link.atomic(verb, word).await
+    }
+}

@@ -1,0 +1,128 @@
+//! Making regions.
+
+use super::Endpoint;
+use crate::{
+    BufferError, Region, Result,
+    manager::Resources,
+    memory::{Backing, KeepAlive, Owner},
+};
+use bytes::Bytes;
+use rdma_core::Pages;
+use std::{ops::Range, sync::Arc};
+
+impl Endpoint {
+    /// A region of `length` zeroed bytes, on huge pages where the system has them.
+    ///
+    /// It is registered now with the devices that this endpoint has open, and with any other at its
+    /// first use there.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the memory cannot be mapped, or pinned by any open device.
+    pub async fn region(&self, length: usize) -> Result<Region> {
+        if length == 0 {
+            return Ok(Region::default());
+        }
+        let resources = self.0.clone();
+        let create = move || {
+            let mappers = if resources.config.shm_direct {
+                resources.providers()
+            } else {
+                &[]
+            };
+            let pages = Pages::new(length, mappers)?;
+            let start = pages.as_ptr().expose_provenance();
+            // SAFETY: the pages are new, and nothing else knows of them.
+            unsafe {
+                Ok(Region::whole(register(
+                    &resources,
+                    start..start + length,
+                    true,
+                    Arc::new(pages),
+                )?))
+            }
+        };
+        self.0.blocking.run(create).await
+    }
+
+    /// Makes a region of the caller's memory, such as a `Vec<u8>` or a `memmap2::MmapMut`. It is
+    /// registered as [`region`](Self::region) is, and dropped on a blocking thread once nothing
+    /// uses any part of it.
+    ///
+    /// The memory must be owned, since the device may outlast any borrow:
+    ///
+    /// ```compile_fail,E0597
+    /// # async fn misuse(endpoint: rdma_tokio::Endpoint) {
+    /// let mut local = [0; 64];
+    /// let region = endpoint.register(&mut local[..]).await;
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The memory comes back with the error: `OutOfMemory` if no open device can pin it.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the memory.
+    pub async fn register<M: AsMut<[u8]> + Send + 'static>(
+        &self,
+        memory: M,
+    ) -> Result<Region, BufferError<M>> {
+        let (owner, addresses) = Owner::new(memory);
+        let (resources, memory) = (self.0.clone(), owner.clone());
+        // SAFETY: the bytes of an owner's value are writable, and nothing else reaches them.
+        let create = move || unsafe {
+            Ok(Region::whole(register(
+                &resources, addresses, true, memory,
+            )?))
+        };
+        let created = self.0.blocking.run(create).await;
+        created.map_err(|error| {
+            BufferError::new(error, owner.recover().expect("no device has taken it"))
+        })
+    }
+
+    /// Registers immutable bytes, such as a read-only `memmap2::Mmap` in `Bytes::from_owner`, as
+    /// [`region`](Self::region) is. Connections send, write and share the result, and slices of it,
+    /// from where they lie.
+    ///
+    /// # Errors
+    /// As for [`register`](Self::register).
+    pub async fn register_bytes(&self, bytes: Bytes) -> Result<Bytes, BufferError<Bytes>> {
+        struct Registered(
+            Bytes,
+            #[expect(dead_code, reason = "it is held to be dropped")] Arc<Backing>,
+        );
+        impl AsRef<[u8]> for Registered {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        let (resources, memory) = (self.0.clone(), Arc::new(bytes.clone()));
+        let start = bytes.as_ptr().expose_provenance();
+        let addresses = start..start + bytes.len();
+        // SAFETY: `Bytes` keep their memory in place and unchanged.
+        let create = move || unsafe { register(&resources, addresses, false, memory) };
+        match self.0.blocking.run(create).await {
+            Ok(backing) => Ok(Bytes::from_owner(Registered(bytes, backing))),
+            Err(error) => Err(BufferError::new(error, bytes)),
+        }
+    }
+}
+
+/// After an error nothing holds `memory` any more. It can block.
+///
+/// # Safety
+/// As for [`Backings::add`](crate::memory::Backings::add).
+unsafe fn register(
+    resources: &Resources,
+    addresses: Range<usize>,
+    is_writable: bool,
+    memory: KeepAlive,
+) -> Result<Arc<Backing>> {
+    let adapters = resources.adapters();
+    let pools = adapters
+        .iter()
+        .filter(|adapter| !adapter.has_failed())
+        .map(|adapter| &adapter.pool);
+    // SAFETY: the caller's promise.
+    unsafe { (resources.backings).add(addresses, is_writable, memory, pools, &resources.blocking) }
+}

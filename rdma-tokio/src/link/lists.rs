@@ -1,0 +1,174 @@
+//! Lists of READs and WRITEs, between the peer's memory and regions, with no copy.
+
+use super::{Link, RemoteAddress, rdma::expose_sinks};
+use crate::{
+    BufferError, Error, Region, Result, Source,
+    memory::{Backing, Registration},
+    protocol::{Piece, Pieces, Verb},
+};
+use std::sync::Arc;
+
+/// Each entry's piece, and the backing that it lies in.
+type Entries = Vec<(Piece, Option<Arc<Backing>>)>;
+
+impl Link {
+    /// Writes each buffer to its place among `remotes`.
+    pub async fn write_list<B: Source>(
+        &self,
+        remotes: Vec<RemoteAddress>,
+        buffers: Vec<B>,
+    ) -> Result<Vec<B>, BufferError<Vec<B>>> {
+        let mut entries = Entries::new();
+        let opened = (self.locate(&remotes, &buffers, &mut entries))
+            .and_then(|()| self.open_transfer(Verb::Write));
+        let prepared = match opened {
+            Ok(write) => self.register(&mut entries).await.map(|()| write),
+            Err(error) => Err(error),
+        };
+        let write = match prepared {
+            Ok(write) => write,
+            Err(error) => return Err(BufferError::new(error, buffers)),
+        };
+        let pieces = entries.iter().map(|(piece, _)| *piece).collect();
+        // SAFETY: regions and `Bytes` keep their memory in place, and nothing can change it while
+        // they are away. The backings and the pool keep the keys, and every region has one.
+        let written = unsafe { write.start(pieces, (buffers, entries)) }
+            .finish()
+            .await;
+        (written.map(|(buffers, _)| buffers)).map_err(|failed| {
+            failed.map(|memory| memory.map(|(buffers, _)| buffers).unwrap_or_default())
+        })
+    }
+
+    /// Fills each page from its place among `remotes`.
+    pub async fn read_list(
+        &self,
+        remotes: Vec<RemoteAddress>,
+        pages: Vec<Region>,
+    ) -> Result<Vec<Region>, BufferError<Vec<Region>>> {
+        let (mut entries, blocking) = (Entries::new(), &self.details.adapter.blocking);
+        let located = self
+            .check_read_depth()
+            .and_then(|()| self.locate(&remotes, &pages, &mut entries));
+        let sinks = match located {
+            Ok(()) => self.prepare_sinks(entries).await,
+            Err(error) => Err(error),
+        };
+        let (pieces, sinks) = match sinks {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(BufferError::new(error, pages)),
+        };
+        let outcome = match self.open_transfer(Verb::Read) {
+            // SAFETY: each region is the one owner of its piece, and keeps its backing's key.
+            Ok(read) => unsafe { read.start(pieces, (pages, sinks)) }.finish().await,
+            Err(error) => Err(BufferError::new(error, Some((pages, sinks)))),
+        };
+        let (failure, (pages, sinks)) = match outcome {
+            Ok(memory) => (None, memory),
+            Err(failed) => (Some(failed.error), failed.buffer.unwrap_or_default()),
+        };
+        if let Some(sinks) = sinks {
+            let close = move || {
+                sinks
+                    .into_inner()
+                    .iter_mut()
+                    .try_for_each(Registration::deregister)
+            };
+            // Pages that the peer can still write are not given back.
+            (blocking.run(close).await).map_err(|error| BufferError::new(error, Vec::new()))?;
+        }
+        match failure {
+            None => Ok(pages),
+            Some(error) => Err(BufferError::new(error, pages)),
+        }
+    }
+
+    /// The backing of a region or of registered `Bytes`.
+    pub fn backing_of(&self, buffer: &impl Source) -> Result<Option<Arc<Backing>>> {
+        let backings = &self.details.adapter.backings;
+        match buffer.as_region().map(Region::backing) {
+            None => Ok(backings.find(buffer.as_ref())),
+            Some(Some(backing)) if !backing.belongs_to(backings) => {
+                Err(Error::invalid("the region belongs to another endpoint"))
+            }
+            Some(backing) => Ok(backing.cloned()),
+        }
+    }
+
+    fn locate(
+        &self,
+        remotes: &[RemoteAddress],
+        buffers: &[impl Source],
+        entries: &mut Entries,
+    ) -> Result<()> {
+        entries.reserve_exact(buffers.len());
+        for (index, (&remote, buffer)) in remotes.iter().zip(buffers).enumerate() {
+            let backing = self
+                .backing_of(buffer)
+                .map_err(|error| error.of_entry(index))?;
+            let bytes = buffer.as_ref();
+            // A region's own address, unlike that of a slice of it, may be written through.
+            let start = buffer.as_region().map_or_else(
+                || bytes.as_ptr().expose_provenance(),
+                |region| region.addresses().start,
+            );
+            let key = backing
+                .is_none()
+                .then(|| self.details.adapter.pool.key_of(bytes))
+                .flatten();
+            let piece = Piece {
+                remote,
+                address: start as u64,
+                length: bytes.len(),
+                key,
+            };
+            entries.push((piece, backing.filter(|_| !bytes.is_empty())));
+        }
+        Ok(())
+    }
+
+    /// Gives the pieces their backings' keys, and registers those that meet this device for the
+    /// first time.
+    async fn register(&self, entries: &mut Entries) -> Result<()> {
+        let adapter = &self.details.adapter;
+        let mut latest: Option<(&Arc<Backing>, u32)> = None;
+        for (index, (piece, backing)) in entries.iter_mut().enumerate() {
+            let Some(backing) = &*backing else { continue };
+            let repeated = latest.filter(|(latest, _)| Arc::ptr_eq(latest, backing));
+            let key = match repeated
+                .map(|(_, key)| key)
+                .or_else(|| backing.local_key(&adapter.pool))
+            {
+                Some(key) => key,
+                None => {
+                    let (backing, pool) = (backing.clone(), adapter.pool.clone());
+                    let register = move || Ok(backing.register(&pool)?.local_key());
+                    (adapter.blocking.run(register).await).map_err(|error| error.of_entry(index))?
+                }
+            };
+            (piece.key, latest) = (Some(key), Some((backing, key)));
+        }
+        Ok(())
+    }
+
+    /// Makes the entries of regions fit to be read into. Where that opens them to the peer, they
+    /// stay so until the registrations are gone.
+    async fn prepare_sinks(
+        &self,
+        mut entries: Entries,
+    ) -> Result<(Pieces, Option<super::rdma::Sinks>)> {
+        let adapter = self.details.adapter.clone();
+        if !adapter.device().attributes().reads_need_remote_write {
+            self.register(&mut entries).await?;
+            return Ok((entries.into_iter().map(|(piece, _)| piece).collect(), None));
+        }
+        let expose = move || {
+            // SAFETY: the caller holds the regions, and gives none back before these have been
+            // deregistered. If it is dropped, nobody owns their ranges any more.
+            let sinks = unsafe { expose_sinks(&adapter, &mut entries) }?;
+            let pieces = entries.into_iter().map(|(piece, _)| piece).collect();
+            Ok((pieces, Some(adapter.blocking.guard(sinks))))
+        };
+        self.details.adapter.blocking.run(expose).await
+    }
+}

@@ -1,0 +1,266 @@
+//! One path to a peer. [`Link`] is all that a connection knows of it.
+
+mod counters;
+mod handshake;
+mod lists;
+mod one_sided;
+mod params;
+mod rdma;
+mod state;
+mod supervisor;
+mod transfer;
+
+pub(crate) use crate::{
+    protocol::{Message, Verb},
+    reactor::Ticket,
+};
+pub(crate) use counters::Counters;
+pub(crate) use handshake::Handshake;
+pub(crate) use one_sided::Exposed;
+pub use params::Params;
+pub(crate) use rdma_core::RemoteAddress;
+
+use crate::{
+    Error, RegisteredBuf, Result, Stats, adapter::Adapter, queue_pair::Windows, reactor::Monitor,
+};
+use bytes::Bytes;
+use state::{Awaited, State};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+/// Dropping it resets the peer, unless it has been [abandoned](Self::abandon).
+pub(crate) struct Link {
+    monitor: Arc<Monitor<State>>,
+    max_message_size: usize,
+    pub details: Box<Details>,
+}
+
+/// What the data path does not need, kept apart so that a link is cheap to move.
+pub(crate) struct Details {
+    pub params: Params,
+    pub local_addr: SocketAddr,
+    pub peer_addr: SocketAddr,
+    pub peer_data: Bytes,
+    adapter: Arc<Adapter>,
+    windows: Arc<Windows>,
+}
+
+impl Link {
+    /// Takes the message's place in the order at once, and resolves when it has completed.
+    #[inline]
+    pub fn send(&self, message: Message) -> Result<impl Future<Output = Result<()>>> {
+        self.check_length(message.length())?;
+        Ok(self
+            .monitor
+            .deposit(Awaited::Room, message, |state, served| match served {
+                Awaited::Sent(messages) => state.sent(messages),
+                _ => Err(state.refusal()),
+            }))
+    }
+
+    /// Admits the message when there is room, and only in the poll that resolves.
+    #[inline]
+    pub fn feed(&self, message: Bytes) -> impl Future<Output = Result<()>> {
+        let limit = self.max_message_size;
+        let awaited = match message.len() <= limit {
+            true => Awaited::Room,
+            false => Awaited::Refusal,
+        };
+        self.monitor.when(awaited, move |state, _| {
+            if message.len() <= limit {
+                return state.feed(message);
+            }
+            let error = too_long(message.len(), limit);
+            state.discard(message.into());
+            Err(error)
+        })
+    }
+
+    pub fn poll_room(&self, cx: &mut Context<'_>, ticket: &mut Ticket) -> Poll<()> {
+        self.monitor.poll_when(cx, ticket, Awaited::Room, |_, _| ())
+    }
+
+    /// As [`feed`](Self::feed), after [`poll_room`](Self::poll_room).
+    pub fn feed_now(&self, message: Bytes) -> Result<()> {
+        self.check_length(message.len())?;
+        self.monitor.update(|state| state.feed(message))
+    }
+
+    /// Once there is room, makes a message within the limit and posts it.
+    #[inline]
+    pub fn poll_post(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        make: impl FnOnce() -> Bytes,
+    ) -> Poll<Result<()>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Room, |state, _| {
+                if !state.admit(make().into()) {
+                    return Err(state.refusal());
+                }
+                state.transmit();
+                Ok(())
+            })
+    }
+
+    /// Resolves once the device has been handed every message. A failure that comes after that is
+    /// reported only if the caller `has_read_all`, and no message waits either.
+    pub fn poll_posted(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        has_read_all: bool,
+    ) -> Poll<Result<()>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Posted, |state, _| {
+                let messages = state.session.admitted();
+                if state.status.has_failed() || state.session.has_discarded(messages) {
+                    state.sent(messages)?;
+                }
+                match has_read_all && state.session.unread_messages() == 0 {
+                    true => state.check_uncut(),
+                    false => Ok(()),
+                }
+            })
+    }
+
+    /// Sends all that is admitted, and gives the number of messages to wait for.
+    pub fn start_flush(&self) -> Result<u64> {
+        self.monitor.update(|state| {
+            state.check_uncut()?;
+            let messages = state.session.await_admitted();
+            state.transmit();
+            Ok(messages)
+        })
+    }
+
+    pub fn sent(&self, messages: u64) -> impl Future<Output = Result<()>> {
+        self.monitor.when(Awaited::Sent(messages), move |state, _| {
+            state.sent(messages)
+        })
+    }
+
+    pub fn poll_sent(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        messages: u64,
+    ) -> Poll<Result<()>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Sent(messages), |state, _| {
+                state.sent(messages)
+            })
+    }
+
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Bytes>>> {
+        self.monitor
+            .when(Awaited::Message, |state, _| state.receive())
+    }
+
+    #[inline]
+    pub fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+    ) -> Poll<Result<Option<Bytes>>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Message, |state, _| state.receive())
+    }
+
+    /// The next message, if it is here already.
+    #[inline]
+    pub fn take_waiting(&self) -> Option<Bytes> {
+        self.monitor.update(|state| {
+            (state.session.unread_messages() > 0).then(|| state.receive().ok()?)?
+        })
+    }
+
+    /// Ends this direction behind all that is admitted.
+    pub fn start_close(&self) {
+        self.monitor.update(|state| {
+            state.session.close();
+            state.transmit();
+        });
+    }
+
+    /// Resolves once the peer has confirmed the close.
+    pub fn close_confirmed(&self) -> impl Future<Output = Result<()>> {
+        self.monitor
+            .when(Awaited::Closed, |state, _| state.closed())
+    }
+
+    pub fn poll_close_confirmed(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+    ) -> Poll<Result<()>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Closed, |state, _| state.closed())
+    }
+
+    /// Gives up the place that a `poll_*` method has taken.
+    pub fn leave(&self, ticket: &mut Ticket) {
+        self.monitor.leave(ticket);
+    }
+
+    /// From here on the link does not end with its listener.
+    pub fn claim(&self) {
+        self.monitor.inspect(|state| state.listener = None);
+    }
+
+    /// Closes in the background. What can go out does so at once, since the process may be about to
+    /// exit.
+    pub fn abandon(&self) {
+        self.monitor.update(|state| {
+            state.session.abandon();
+            state.transmit();
+        });
+    }
+
+    pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
+        self.details.adapter.buffer(capacity).await
+    }
+
+    /// The counters of this link and of the completion queue that it shares.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.monitor.inspect(|state| state.stats());
+        self.details
+            .adapter
+            .queues
+            .add_stats(Some(self.monitor.queue()), &mut stats);
+        stats
+    }
+
+    #[inline]
+    pub fn check_length(&self, length: usize) -> Result<()> {
+        match length <= self.max_message_size {
+            true => Ok(()),
+            false => Err(too_long(length, self.max_message_size)),
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !self.monitor.inspect(|state| state.session.is_abandoned()) {
+            self.monitor.fail(Error::new(
+                io::ErrorKind::ConnectionReset,
+                "nobody took the connection",
+            ));
+        }
+    }
+}
+
+#[cold]
+fn too_long(length: usize, limit: usize) -> Error {
+    Error::invalid(format!(
+        "cannot send a message of {length} bytes: the limit is {limit}, the smaller of both ends' \
+         max_message_size"
+    ))
+}

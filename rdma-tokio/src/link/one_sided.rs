@@ -1,0 +1,217 @@
+//! One-sided calls on memory that is not a region, and opening this end's memory to the peer.
+
+use super::{
+    Link, RemoteAddress,
+    rdma::{Exposure, Sink},
+    transfer::Transfer,
+};
+use crate::{
+    Error, Result, Rights,
+    memory::{Backing, KeepAlive, Lease},
+    protocol::{Piece, Pieces, Verb},
+    reactor::{Blocking, DropInBackground},
+};
+use bytes::{Buf, Bytes};
+use std::{collections::VecDeque, io, ops::Range, sync::Arc};
+
+/// From here on, a READ into a buffer of its own beats a copy.
+const SHORTEST_IN_PLACE: usize = 16 << 10;
+
+impl Link {
+    /// Takes the WRITE's place in the order at once.
+    pub fn start_write(
+        &self,
+        remote: RemoteAddress,
+        data: Bytes,
+    ) -> Result<Transfer<'_, impl Send + use<>>> {
+        let adapter = &self.details.adapter;
+        let (key, backing) = adapter.key_in_place(&data).unzip();
+        let address = data.as_ptr().expose_provenance() as u64;
+        let pieces = Pieces::from_iter([Piece {
+            remote,
+            address,
+            length: data.len(),
+            key,
+        }]);
+        // SAFETY: `Bytes` keep their memory in place and unchanged, and the pool or the backing its key.
+        Ok(unsafe {
+            self.open_transfer(Verb::Write)?
+                .start(pieces, (data, backing))
+        })
+    }
+
+    pub async fn read(&self, remote: RemoteAddress, length: usize) -> Result<Bytes> {
+        self.check_read_depth()?;
+        let adapter = &self.details.adapter;
+        if length >= SHORTEST_IN_PLACE
+            && !adapter.device().attributes().reads_need_remote_write
+            && let Some(buffer) = adapter.pool.try_take_holding(length)
+        {
+            let whole = buffer.segment(0, length);
+            let piece = Piece {
+                remote,
+                address: whole.address,
+                length,
+                key: Some(whole.key),
+            };
+            let read = self.open_transfer::<Lease>(Verb::Read)?;
+            // SAFETY: a lease is the sole use of its registered buffer.
+            let buffer = unsafe { read.start(Pieces::exactly(piece), buffer) }
+                .finish()
+                .await?;
+            return Ok(buffer.freeze(0..length));
+        }
+        self.fetch(Verb::Read, remote, length)
+            .await
+            .map(Bytes::from)
+    }
+
+    /// Gives what the word held.
+    pub async fn atomic(&self, verb: Verb, remote: RemoteAddress) -> Result<u64> {
+        Ok(self
+            .fetch(verb, remote, size_of::<u64>())
+            .await?
+            .as_slice()
+            .get_u64_ne())
+    }
+
+    /// Fetches through as many sinks as the read depth and the pool allow, and so pins little.
+    async fn fetch(&self, verb: Verb, start: RemoteAddress, length: usize) -> Result<Vec<u8>> {
+        let (adapter, mut bytes) = (&self.details.adapter, Vec::new());
+        let no_memory = |_| {
+            Error::new(
+                io::ErrorKind::OutOfMemory,
+                format!("no memory to read {length} bytes"),
+            )
+        };
+        bytes.try_reserve_exact(length).map_err(no_memory)?;
+        let (mut in_flight, mut emptied, mut asked) = (VecDeque::new(), None, 0);
+        loop {
+            let has_room = in_flight.len() < self.details.params.read_depth() as usize;
+            let sink = match emptied.take() {
+                _ if asked == length || !has_room => None,
+                None if in_flight.is_empty() => Some(Sink::new(adapter, length - asked).await?),
+                None => Sink::spare(adapter, length - asked).await,
+                emptied => emptied,
+            };
+            if let Some(sink) = sink {
+                let remote = RemoteAddress {
+                    address: start.address + asked as u64,
+                    ..start
+                };
+                let piece = sink.piece(remote, length - asked);
+                asked += piece.length;
+                // SAFETY: a sink is the sole use of its registered buffer.
+                let transfer = unsafe {
+                    self.open_transfer(verb)?
+                        .start(Pieces::exactly(piece), sink)
+                };
+                in_flight.push_back((transfer, piece.length));
+            } else if let Some((transfer, piece)) = in_flight.pop_front() {
+                emptied
+                    .insert(transfer.finish().await?)
+                    .append_to(&mut bytes, piece)?;
+            } else {
+                return self.monitor.inspect(|state| {
+                    state.session.stats.copied_bytes += length as u64;
+                    state.listing.mark_stale();
+                    match length {
+                        0 => state.status.check().map(|()| bytes),
+                        _ => Ok(bytes),
+                    }
+                });
+            }
+        }
+    }
+
+    pub fn check_atomics(&self) -> Result<()> {
+        self.details.adapter.check_atomics()
+    }
+
+    pub fn check_read_depth(&self) -> Result<()> {
+        let message = "READs and atomics need a read_depth of at least 1 at both ends";
+        let missing = || Error::new(io::ErrorKind::Unsupported, message);
+        (self.details.params.read_depth() > 0)
+            .then_some(())
+            .ok_or_else(missing)
+    }
+
+    /// Lets the peer reach `addresses`, which are not empty. After an error nothing holds `memory`
+    /// any more, unless the device has not let go of it.
+    ///
+    /// # Safety
+    /// As for [`Exposure::new`].
+    pub async unsafe fn expose(
+        &self,
+        addresses: Range<usize>,
+        rights: Rights,
+        backing: Option<Arc<Backing>>,
+        memory: KeepAlive,
+    ) -> Result<Exposed> {
+        if self.monitor.inspect(|state| state.status.has_failed()) {
+            return Err(self.monitor.inspect(|state| state.status.cause()));
+        }
+        let (adapter, windows) = (self.details.adapter.clone(), self.details.windows.clone());
+        let blocking = adapter.blocking.clone();
+        let create = move || {
+            // SAFETY: the caller's promise.
+            let exposure =
+                unsafe { Exposure::new(&adapter, &windows, addresses, rights, backing, memory) };
+            Ok(adapter.blocking.guard(exposure?))
+        };
+        let exposure = blocking.run(create).await?;
+        let failed = match self.open_transfer(Verb::Bind) {
+            Err(error) => crate::BufferError::new(error, Some(exposure)),
+            Ok(_) if !exposure.has_window() => return Ok(Exposed { exposure, blocking }),
+            // SAFETY: the piece has no bytes.
+            Ok(bind) => match unsafe { bind.start(Pieces::exactly(Piece::default()), exposure) }
+                .finish()
+                .await
+            {
+                Ok(exposure) => return Ok(Exposed { exposure, blocking }),
+                Err(failed) => failed,
+            },
+        };
+        if let Some(exposure) = failed.buffer {
+            Exposed { exposure, blocking }.close().await?;
+        }
+        Err(failed.error)
+    }
+}
+
+/// This end's memory, while the peer can reach it. Dropping it ends that in the background.
+pub(crate) struct Exposed {
+    exposure: DropInBackground<Exposure>,
+    blocking: Blocking,
+}
+
+impl Exposed {
+    /// The most bytes that can be open to one peer alone.
+    pub const LARGEST_EXCLUSIVE: usize = Exposure::LARGEST_WINDOW;
+
+    pub fn remote(&self) -> RemoteAddress {
+        self.exposure.remote
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.exposure.has_window()
+    }
+
+    /// The range lies within the memory, to which no reference exists.
+    pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
+        self.exposure.copy_in(offset, source)
+    }
+
+    /// As for [`copy_in`](Self::copy_in).
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.exposure.copy_out(offset, target)
+    }
+
+    /// Ends the peer's access. After an error the memory has been leaked.
+    pub async fn close(self) -> Result<()> {
+        let exposure = self.exposure;
+        self.blocking
+            .run(move || exposure.into_inner().close())
+            .await
+    }
+}

@@ -1,0 +1,278 @@
+//! Keeps receives posted, and passes the frames that fill them to the session.
+
+use super::{Session, SizeClasses, Target};
+use crate::{
+    Result,
+    memory::Lease,
+    protocol::{Fault, HEADER_LENGTH, Payload, Size, Terms, sizing},
+    queue_pair::RECEIVE_TAG,
+};
+use bytes::{Bytes, BytesMut};
+use rdma_core::{Completion, ReceiveRequest, Segment};
+use smallvec::SmallVec;
+use std::{collections::VecDeque, ops::Range};
+
+const LONGEST_CHAIN: usize = 16;
+/// Below this, copying is cheaper than handing a buffer over.
+const LONGEST_IN_ARENA: usize = 16 << 10;
+const SMALLEST_ARENA: usize = 256;
+const LARGEST_ARENA: usize = 64 << 10;
+
+/// What a receive's completion says.
+#[derive(Clone, Copy)]
+struct Arrival {
+    length: u32,
+    immediate: Option<u32>,
+    written: bool,
+}
+
+pub(super) struct Receives {
+    classes: SizeClasses,
+    /// In the order in which the device fills them.
+    posted: VecDeque<Lease>,
+    /// Emptied buffers are kept until they are reposted, so that reposting never needs the pool.
+    spare: Vec<Lease>,
+    /// For the first of `posted`, which the device has filled.
+    arrivals: VecDeque<Arrival>,
+    undelivered_bytes: usize,
+    delivered: u32,
+    arena: Arena,
+    buffer_size: u32,
+    immediate: bool,
+}
+
+impl Receives {
+    /// Takes the buffers for the receives that the handshake implies. It can block.
+    pub fn new(classes: SizeClasses, terms: &Terms) -> Result<Self> {
+        let initial = sizing::receive_slots(sizing::initial_window(terms.recv_depth));
+        Ok(Self {
+            spare: (0..initial)
+                .map(|_| classes.small.take())
+                .collect::<Result<_>>()?,
+            posted: VecDeque::new(),
+            arrivals: VecDeque::new(),
+            undelivered_bytes: 0,
+            delivered: 0,
+            arena: Arena::default(),
+            buffer_size: terms.buffer_size,
+            immediate: terms.has_immediate_data(),
+            classes,
+        })
+    }
+
+    pub fn post_initial(&mut self, target: Target<'_>) -> Result<()> {
+        self.posted.extend(self.spare.drain(..));
+        self.post_from(0, target)
+    }
+
+    /// Takes a successful completion, and says whether it is the one that was to come next.
+    #[inline]
+    pub fn complete(&mut self, tag: u32, completion: &Completion) -> bool {
+        let is_next =
+            tag == self.tag_at(self.arrivals.len()) && self.arrivals.len() < self.posted.len();
+        if is_next {
+            let &Completion {
+                length,
+                immediate,
+                written,
+                ..
+            } = completion;
+            self.arrivals.push_back(Arrival {
+                length,
+                immediate,
+                written,
+            });
+            self.undelivered_bytes += length as usize;
+        }
+        is_next
+    }
+
+    #[inline]
+    fn tag_at(&self, index: usize) -> u32 {
+        self.delivered.wrapping_add(index as u32) | RECEIVE_TAG
+    }
+
+    #[inline]
+    pub fn undelivered_bytes(&self) -> usize {
+        self.undelivered_bytes
+    }
+
+    /// Passes frames to the session until it has copied `limit` bytes. Says whether more wait.
+    #[inline]
+    pub fn deliver(&mut self, session: &mut Session, limit: usize) -> Result<bool, Fault> {
+        let before = session.stats.copied_bytes;
+        while session.stats.copied_bytes - before < limit as u64
+            && let Some(arrival) = self.arrivals.pop_front()
+            && let Some(buffer) = self.posted.pop_front()
+        {
+            self.delivered = self.delivered.wrapping_add(1);
+            self.undelivered_bytes -= arrival.length as usize;
+            // Nothing that follows a fault may be seen.
+            (self.deliver_one(arrival, buffer, session)).inspect_err(|_| self.arrivals.clear())?;
+        }
+        Ok(!self.arrivals.is_empty())
+    }
+
+    #[inline]
+    fn deliver_one(
+        &mut self,
+        arrival: Arrival,
+        mut buffer: Lease,
+        session: &mut Session,
+    ) -> Result<(), Fault> {
+        let frame = buffer
+            .bytes()
+            .get(..arrival.length as usize)
+            .filter(|_| !arrival.written);
+        let frame = frame.ok_or(Fault::Violation("a WRITE with immediate data"))?;
+        let (header, start) = match self.immediate {
+            true => (arrival.immediate, 0),
+            false => (
+                frame.first_chunk().copied().map(u32::from_be_bytes),
+                HEADER_LENGTH,
+            ),
+        };
+        let header = header.ok_or(Fault::Violation("a frame without a header"))?;
+        let (range, filled) = (start..frame.len(), frame.as_ptr());
+        let payload = Arrived {
+            receives: self,
+            buffer: &mut buffer,
+            range: range.clone(),
+        };
+        let handled = session.handle_frame(header, payload);
+        if buffer.bytes().as_ptr() == filled {
+            session.stats.copied_bytes += range.len() as u64;
+        }
+        self.spare.push(buffer);
+        handled
+    }
+
+    #[inline]
+    pub fn has_spare(&self) -> bool {
+        !self.spare.is_empty()
+    }
+
+    /// Posts the receives that the session wants, as far as there are buffers.
+    pub fn refill(&mut self, session: &mut Session, target: Target<'_>) -> Result<()> {
+        let before = self.posted.len();
+        session.refill(|wanted| {
+            let buffer = self.find(wanted)?;
+            let size = self.size_of(&buffer);
+            self.posted.push_back(buffer);
+            Some(size)
+        });
+        self.spare.truncate(session.vacant_receives());
+        self.post_from(before, target)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.posted.iter().chain(&self.spare).map(Lease::size).sum()
+    }
+
+    #[inline]
+    fn find(&mut self, size: Size) -> Option<Lease> {
+        let class = self.classes.of(size);
+        match self
+            .spare
+            .iter()
+            .rposition(|spare| spare.size() == class.buffer_bytes())
+        {
+            Some(index) => Some(self.spare.swap_remove(index)),
+            None => class.try_take().or_else(|| self.spare.pop()),
+        }
+    }
+
+    #[inline]
+    fn size_of(&self, buffer: &Lease) -> Size {
+        match buffer.size() == self.classes.large.buffer_bytes() {
+            true => Size::Large,
+            false => Size::Small,
+        }
+    }
+
+    #[inline]
+    fn post_from(&self, mut first: usize, target: Target<'_>) -> Result<()> {
+        while first < self.posted.len() {
+            let mut segments = SmallVec::<[Segment; LONGEST_CHAIN]>::new();
+            for buffer in self.posted.range(first..).take(LONGEST_CHAIN) {
+                let capacity = sizing::capacity(self.size_of(buffer), self.buffer_size);
+                segments.push(buffer.segment(0, capacity + sizing::FRAME_OVERHEAD));
+            }
+            let mut requests = SmallVec::<[ReceiveRequest<'_>; LONGEST_CHAIN]>::new();
+            for segments in segments.chunks(1) {
+                let tag = self.tag_at(first);
+                requests.push(ReceiveRequest {
+                    id: target.slot.request_id(tag),
+                    segments,
+                });
+                first += 1;
+            }
+            // SAFETY: the buffers stay in `posted`, unread, until their completions are polled, or
+            // until the connection is released after its queue pair has been destroyed.
+            unsafe { target.queue_pair.post_receive(&requests) }
+                .map_err(|refusal| refusal.error)?;
+        }
+        Ok(())
+    }
+}
+
+/// A frame's payload in its receive buffer.
+struct Arrived<'a> {
+    receives: &'a mut Receives,
+    buffer: &'a mut Lease,
+    range: Range<usize>,
+}
+
+impl AsRef<[u8]> for Arrived<'_> {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer.bytes()[self.range.clone()]
+    }
+}
+
+impl Payload for Arrived<'_> {
+    #[inline]
+    fn into_bytes(self) -> Bytes {
+        let Self {
+            receives,
+            buffer,
+            range,
+        } = self;
+        if range.len() <= LONGEST_IN_ARENA {
+            return receives.arena.copy(&buffer.bytes()[range]);
+        }
+        // With a replacement in hand, keeping every message stalls nothing.
+        if range.len() >= buffer.size() / 2
+            && let Some(replacement) = receives.classes.large.try_take()
+        {
+            return std::mem::replace(buffer, replacement).freeze(range);
+        }
+        Bytes::copy_from_slice(&buffer.bytes()[range])
+    }
+}
+
+/// Memory for small messages that is reused once they have been dropped. It has two halves, since
+/// the latest message is often still alive when the next arrives.
+#[derive(Default)]
+struct Arena {
+    current: BytesMut,
+    previous: BytesMut,
+    size: usize,
+}
+
+impl Arena {
+    #[inline]
+    fn copy(&mut self, bytes: &[u8]) -> Bytes {
+        if !self.current.try_reclaim(bytes.len()) {
+            std::mem::swap(&mut self.current, &mut self.previous);
+            if !self.current.try_reclaim(bytes.len()) {
+                self.size = (self.size * 2)
+                    .clamp(SMALLEST_ARENA, LARGEST_ARENA)
+                    .max(bytes.len());
+                self.current = BytesMut::with_capacity(self.size);
+            }
+        }
+        self.current.extend_from_slice(bytes);
+        self.current.split().freeze()
+    }
+}

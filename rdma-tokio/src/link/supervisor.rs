@@ -1,0 +1,90 @@
+//! The task that watches one link from its handshake to its teardown: connection manager events,
+//! the keepalive and the background close. It is not on the data path.
+
+use super::{
+    Handshake,
+    state::{Awaited, State},
+};
+use crate::{Error, Result, protocol::Role, queue_pair::established, reactor::Monitor};
+use std::{io, time::Duration};
+use tokio::time::sleep;
+
+/// How long an acceptor waits for the handshake's last message once data has overtaken it.
+const CONFIRMATION_GRACE: Duration = Duration::from_millis(500);
+
+/// Every idle link holds this future, so it borrows, and boxes the timers that seldom run.
+pub(super) async fn supervise(handshake: &mut Handshake, monitor: &Monitor<State>, role: Role) {
+    let adapter = &handshake.queue_pair.adapter;
+    let close_timeout = adapter.config.close_timeout;
+    let keepalive =
+        (adapter.config.keepalive).filter(|_| !adapter.device().attributes().detects_peer_loss);
+    let sign = tokio::select! {
+        biased;
+        () = monitor.when(Awaited::Ending, |_, _| ()) => None,
+        Err(cause) = follow_events(handshake, monitor, role) => Some(cause),
+        cause = close_when_dropped(monitor, close_timeout) => Some(cause),
+        Some(cause) = keep_alive(monitor, keepalive) => Some(cause),
+    };
+    if let Some(cause) = sign {
+        monitor.update(|state| state.status.stop(cause));
+    }
+    monitor.drain_and_fail(Error::new(
+        io::ErrorKind::NotConnected,
+        "this end dropped the connection",
+    ));
+}
+
+async fn follow_events(
+    handshake: &mut Handshake,
+    monitor: &Monitor<State>,
+    role: Role,
+) -> Result<()> {
+    if role == Role::Acceptor {
+        let overdue = async {
+            monitor.when(Awaited::Ready, |_, _| ()).await;
+            Box::pin(sleep(CONFIRMATION_GRACE)).await;
+        };
+        tokio::select! {
+            biased;
+            confirmed = established(&mut handshake.events) => confirmed?,
+            () = overdue => {
+                if let Err(error) = handshake.id().notify_established() {
+                    tracing::debug!(%error, "the handshake stays unconfirmed");
+                }
+            }
+        }
+    }
+    Err(handshake.events.disconnected().await)
+}
+
+/// Resolves only if the close runs out of time.
+async fn close_when_dropped(monitor: &Monitor<State>, deadline: Duration) -> Error {
+    monitor.when(Awaited::Abandoned, |_, _| ()).await;
+    Box::pin(sleep(deadline)).await;
+    Error::new(
+        io::ErrorKind::TimedOut,
+        format!("the peer took no close within {deadline:?}"),
+    )
+}
+
+/// Looks four times in each period.
+async fn keep_alive(monitor: &Monitor<State>, period: Option<Duration>) -> Option<Error> {
+    let period = period?;
+    monitor.when(Awaited::Ready, |_, _| ()).await;
+    loop {
+        sleep(period / 4).await;
+        if monitor.inspect(|state| state.session.suspects_peer()) {
+            // After a pause of this process, the answer may be waiting in the queue.
+            monitor.queue().drain();
+        }
+        let look = |state: &mut State| {
+            let is_alive = state.session.handle_keepalive();
+            state.transmit();
+            is_alive
+        };
+        if !monitor.update(look) {
+            let message = format!("the peer has been silent for the keepalive time of {period:?}");
+            return Some(Error::new(io::ErrorKind::TimedOut, message));
+        }
+    }
+}

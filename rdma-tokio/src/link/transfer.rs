@@ -1,0 +1,81 @@
+//! A caller's hold on one transfer.
+
+use super::{
+    Link,
+    state::{Awaited, State},
+};
+use crate::{
+    BufferError, Result,
+    protocol::{Pieces, TransferId, Verb},
+    reactor::Monitor,
+};
+use std::marker::PhantomData;
+
+/// A place in the link's order of one-sided calls, and then the call itself, which holds an `M`.
+/// Dropping it posts no more, unless a later message relies on it, and frees the memory once the
+/// device has let go.
+pub(crate) struct Transfer<'a, M> {
+    monitor: &'a Monitor<State>,
+    id: TransferId,
+    memory: PhantomData<fn() -> M>,
+}
+
+impl Link {
+    /// Takes the next place. Later calls wait until it has been started or dropped.
+    pub(super) fn open_transfer<M>(&self, verb: Verb) -> Result<Transfer<'_, M>> {
+        let open = |state: &mut State| match state.status.has_failed() {
+            true => Err(state.status.cause()),
+            false => Ok(state.session.transfers.open(verb)),
+        };
+        let id = self.monitor.inspect(open)?;
+        Ok(Transfer {
+            monitor: &self.monitor,
+            id,
+            memory: PhantomData,
+        })
+    }
+}
+
+impl<M: Send + 'static> Transfer<'_, M> {
+    /// # Safety
+    /// Wherever it is moved, `memory` must keep the pieces valid and their keys registered. Those
+    /// without a key must be part of `Bytes`. Nothing may change the pieces of a WRITE, or touch
+    /// those of another verb, while `memory` is away.
+    pub(super) unsafe fn start(self, pieces: Pieces, memory: M) -> Self {
+        let memory = Box::new(memory);
+        self.monitor.update(|state| {
+            state.session.transfers.start(self.id, pieces, memory);
+            state.transmit();
+        });
+        self
+    }
+
+    /// Waits until the device has let go of the memory. If it never will, the error has none.
+    pub async fn finish(self) -> Result<M, BufferError<Option<M>>> {
+        let id = self.id;
+        let collect = |state: &mut State, _| {
+            let transfers = &mut state.session.transfers;
+            let failure = (!transfers.has_finished(id)).then(|| state.status.cause());
+            (failure, transfers.collect(id))
+        };
+        let (failure, memory) = self.monitor.when(Awaited::Transfer(id), collect).await;
+        // Collecting has ended it.
+        std::mem::forget(self);
+        match (failure, memory.and_then(|memory| memory.downcast().ok())) {
+            (None, Some(memory)) => Ok(*memory),
+            (failure, memory) => {
+                let cause = failure.unwrap_or_else(crate::Error::runtime_gone);
+                Err(BufferError::new(cause, memory.map(|memory| *memory)))
+            }
+        }
+    }
+}
+
+impl<M> Drop for Transfer<'_, M> {
+    fn drop(&mut self) {
+        self.monitor.update(|state| {
+            state.session.transfers.abandon(self.id);
+            state.transmit();
+        });
+    }
+}

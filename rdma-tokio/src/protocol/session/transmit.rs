@@ -1,0 +1,484 @@
+//! The choice of the next request, and of which requests ask for a completion.
+
+use super::{Role, Session, Signal};
+use crate::protocol::{
+    Carriage, Kind, Piece, Position, Shortage, Size, Staged, Verb, Wire,
+    header::Header,
+    send_queue::{Purpose, Request},
+    sizing,
+};
+
+/// Frames, and then transfers, stop once they have copied this much in one turn.
+pub(crate) const TURN: usize = 256 << 10;
+
+/// Why admitted data is not going out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stall {
+    Credit,
+    SendQueue,
+    Pool,
+}
+
+/// What one turn of sending has left undone.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Leftover {
+    /// The turn ran out, and nothing else will start the next.
+    pub needs_turn: bool,
+    pub needs_buffer: bool,
+}
+
+/// One turn's work on a wire.
+struct Turn<'a, W: Wire> {
+    session: &'a mut Session<W::Held>,
+    wire: &'a mut W,
+    staged: usize,
+    /// Without a completion, memory that the chain holds would not come back.
+    holds_memory: bool,
+    frames_copied: usize,
+    pieces_copied: usize,
+    leftover: Leftover,
+}
+
+impl<H> Session<H> {
+    /// Whether [`transmit`](Self::transmit) has anything to do.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        !self.outbox.is_empty()
+            || self.has_one_sided_work()
+            || self.stall.is_some()
+            || self.next_control().is_some()
+            || self.needs_completion()
+    }
+
+    #[inline]
+    fn has_one_sided_work(&self) -> bool {
+        !self.transfers.is_idle()
+            || self.outbox.is_fenced()
+            || self.keepalive.probe_is_due
+            || self.is_draining
+    }
+
+    /// Whether [`transmit`](Self::transmit) may handle more than `bytes`.
+    #[inline]
+    pub fn has_output_over(&self, bytes: usize) -> bool {
+        self.outbox.unsent_bytes() > bytes || self.transfers.has_unposted()
+    }
+
+    /// Posts all that credits, slots and buffers allow, for one turn. With `cork`, a last, partial
+    /// frame waits for more messages to join it.
+    #[inline]
+    pub fn transmit<W: Wire<Held = H>>(
+        &mut self,
+        wire: &mut W,
+        cork: bool,
+    ) -> Result<Leftover, W::Error> {
+        let mut turn = Turn {
+            session: self,
+            wire,
+            staged: 0,
+            holds_memory: false,
+            frames_copied: 0,
+            pieces_copied: 0,
+            leftover: Leftover::default(),
+        };
+        turn.run(cork)?;
+        Ok(turn.leftover)
+    }
+
+    /// Whether what is admitted fills a frame, so that waiting would pack no more into it.
+    #[inline]
+    pub fn fills_a_frame(&self) -> bool {
+        self.outbox.fills(self.capacity())
+    }
+
+    #[inline]
+    fn capacity(&self) -> usize {
+        sizing::capacity(self.credits.next_size(), self.buffer_size)
+    }
+
+    /// The next control frame.
+    ///
+    /// The last credit is spent only on a frame that returns two, so both ends cannot run dry; and
+    /// a frame that only returns control credit returns at least two, so such frames die out.
+    #[inline]
+    fn next_control(&self) -> Option<Kind> {
+        let returns_control = self.window.control_owed() >= 2;
+        let has_sent_all = || self.outbox.is_empty() && !self.outbox.is_fenced();
+        let kind = if !self.ready {
+            (self.role == Role::Connector).then_some(Kind::Ready)?
+        } else if self.keepalive.target_is_due {
+            Kind::Target
+        } else if self.stop == Signal::Due {
+            Kind::Stop
+        } else if self.end_ack == Signal::Due {
+            Kind::EndAck
+        } else if self.end == Signal::Due && has_sent_all() && !self.peer_stopped {
+            Kind::End
+        } else {
+            let is_due =
+                returns_control || self.window.update_is_due() || self.keepalive.pings_due > 0;
+            is_due.then_some(Kind::Credit)?
+        };
+        let affordable = self.credits.control() > u32::from(!returns_control);
+        (affordable && self.queue.has_room(Purpose::Control)).then_some(kind)
+    }
+
+    /// Whether requests that went out without a signal are awaited after all.
+    #[inline]
+    fn needs_completion(&self) -> bool {
+        !self
+            .queue
+            .will_report(self.awaited.min(self.outbox.taken()))
+            || (self.is_draining && self.queue.unsignaled() > 0)
+    }
+
+    /// Whether frames have to wait for the READs that are outstanding.
+    #[inline]
+    fn is_reading_alone(&self) -> bool {
+        self.reads_need_own_queue && self.queue.is_reading()
+    }
+
+    /// Whether a request may join those that are outstanding. If they are frames, no more are
+    /// posted until it may. If they are READs, no more are posted while a frame waits for them.
+    fn may_join(&mut self, verb: Verb) -> bool {
+        if self.is_reading_alone() {
+            let has_data = !self.outbox.is_empty() && self.credits.data() > 0;
+            return verb == Verb::Read && !has_data && self.next_control().is_none();
+        }
+        let needs_idle_queue = match verb {
+            Verb::Bind => self.binds_need_idle_queue,
+            Verb::Read => self.reads_need_own_queue,
+            _ => false,
+        };
+        let must_wait = needs_idle_queue && !self.queue.is_idle();
+        self.is_draining |= must_wait;
+        !must_wait
+    }
+
+    #[inline]
+    fn position(&self) -> Position {
+        Position {
+            sequence: self.queue.next_sequence(),
+            retired: self.queue.retired(),
+        }
+    }
+
+    #[inline]
+    fn note_stall(&mut self, stall: Option<Stall>) {
+        if std::mem::replace(&mut self.stall, stall) != stall {
+            match stall {
+                Some(Stall::Credit) => self.stats.credit_stalls += 1,
+                Some(Stall::SendQueue) => self.stats.send_queue_stalls += 1,
+                Some(Stall::Pool) => self.stats.pool_stalls += 1,
+                None => {}
+            }
+        }
+    }
+}
+
+impl<W: Wire> Turn<'_, W> {
+    #[inline]
+    fn run(&mut self, cork: bool) -> Result<(), W::Error> {
+        if self.session.is_draining && self.session.queue.is_idle() {
+            self.stage_transfers()?;
+            // Frames go before the next transfer has the queue drained again.
+            self.session.is_draining = false;
+        }
+        if !self.session.is_draining {
+            self.stage_frames(cork)?;
+            if self.session.has_one_sided_work() {
+                // Credits must not wait for a list to end.
+                if self.session.reads_need_own_queue {
+                    self.stage_controls()?;
+                }
+                while self.stage_transfers()? {
+                    self.stage_frames(cork)?;
+                }
+            }
+            // Control frames come last, since a data frame carries the credits just as well.
+            self.stage_controls()?;
+        }
+        self.post_chain()?;
+        // An empty WRITE takes no receive of the peer's, and no device has to answer it.
+        if self.session.needs_completion()
+            && !self.session.is_reading_alone()
+            && let Some(slot) = self.session.queue.slot_for_write()
+        {
+            self.stage_piece(slot, Verb::Write, Piece::default())?;
+            self.post_chain()?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn stage_frames(&mut self, cork: bool) -> Result<(), W::Error> {
+        let mut stall = None;
+        while !self.session.outbox.is_empty()
+            && self.session.ready
+            && !self.session.is_reading_alone()
+        {
+            if cork && !self.session.fills_a_frame() {
+                stall = self.session.stall;
+                break;
+            }
+            if self.frames_copied >= TURN {
+                self.leftover.needs_turn = true;
+                break;
+            }
+            self.make_room()?;
+            match self.stage_data() {
+                Ok(Some(staged)) => self.record(Purpose::Data, None, staged),
+                Ok(None) => break,
+                Err(cause) => {
+                    stall = Some(cause);
+                    break;
+                }
+            }
+        }
+        self.leftover.needs_buffer |= stall == Some(Stall::Pool);
+        self.session.note_stall(stall);
+        Ok(())
+    }
+
+    /// Gives `None` if the next message waits for an earlier WRITE.
+    #[inline(always)]
+    fn stage_data(&mut self) -> Result<Option<Staged<W::Held>>, Stall> {
+        let session = &mut *self.session;
+        if session.credits.data() == 0 {
+            return Err(Stall::Credit);
+        }
+        if !session.queue.has_room(Purpose::Data) {
+            return Err(Stall::SendQueue);
+        }
+        let (small, mut capacity) = (
+            sizing::capacity(Size::Small, session.buffer_size),
+            session.capacity(),
+        );
+        while let Some(frame) = session.outbox.plan(capacity) {
+            let header = Header {
+                kind: frame.kind,
+                blocked: session.credits.data() == 1,
+                grant: session.window.grant(),
+            };
+            match self.wire.stage_data(
+                session.position(),
+                header.encode(),
+                session.outbox.body(&frame),
+            ) {
+                Ok(staged) => {
+                    session.credits.spend_data();
+                    session.window.announce();
+                    session
+                        .outbox
+                        .advance(&frame, staged.carriage == Carriage::InPlace);
+                    session.stats.zero_copy_requests +=
+                        u64::from(staged.carriage == Carriage::InPlace);
+                    self.frames_copied += staged.copied();
+                    return Ok(Some(staged));
+                }
+                Err(Shortage::Large) if capacity > small => capacity = small,
+                Err(_) => return Err(Stall::Pool),
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn stage_controls(&mut self) -> Result<(), W::Error> {
+        while let Some(kind) = self.session.next_control()
+            && !self.session.is_reading_alone()
+        {
+            self.stage_control(kind)?;
+        }
+        Ok(())
+    }
+
+    fn stage_control(&mut self, kind: Kind) -> Result<(), W::Error> {
+        self.make_room()?;
+        let session = &mut *self.session;
+        let (sequence, target) = (session.queue.next_sequence(), session.keepalive.target());
+        match kind {
+            Kind::Ready => session.ready = true,
+            Kind::End => session.end = Signal::Posted(sequence),
+            Kind::EndAck => session.end_ack = Signal::Posted(sequence),
+            Kind::Stop => session.stop = Signal::Posted(sequence),
+            Kind::Target => session.keepalive.target_is_due = false,
+            _ => {}
+        }
+        session.keepalive.pings_due = session.keepalive.pings_due.saturating_sub(1);
+        session.credits.spend_control();
+        session.window.announce();
+        session.stats.control_requests += 1;
+        let grant = match kind {
+            Kind::Stop => session.window.last_grant(),
+            _ => session.window.grant(),
+        };
+        let header = Header {
+            kind,
+            blocked: false,
+            grant,
+        };
+        let body = if kind == Kind::Target {
+            &target[..]
+        } else {
+            &[]
+        };
+        self.wire.stage_control(sequence, header.encode(), body);
+        self.record(Purpose::Control, None, Staged::EMPTY);
+        Ok(())
+    }
+
+    /// Says whether messages that were held back may go now.
+    #[inline(never)]
+    fn stage_transfers(&mut self) -> Result<bool, W::Error> {
+        if self.session.keepalive.probe_is_due
+            && self.session.queue.has_room(Purpose::OneSided)
+            && self.session.may_join(Verb::Read)
+        {
+            self.session.keepalive.probe_is_due = false;
+            self.stage_piece(
+                Purpose::OneSided,
+                Verb::Read,
+                self.session.keepalive.probe(),
+            )?;
+            self.signal();
+        }
+        let mut reads = 0;
+        while let Some((verb, piece, _)) = self.session.transfers.next() {
+            if !self.session.may_join(verb) {
+                break;
+            }
+            let queue = &self.session.queue;
+            let sequence = queue.next_sequence();
+            let slot = match verb {
+                Verb::Write => queue.slot_for_write(),
+                _ => queue
+                    .has_room(Purpose::OneSided)
+                    .then_some(Purpose::OneSided),
+            };
+            let Some(slot) = slot else { break };
+            if self.pieces_copied >= TURN {
+                self.leftover.needs_turn = true;
+                break;
+            }
+            if verb == Verb::Bind {
+                self.post_bind()?;
+                continue;
+            }
+            let Some(length) = self.stage_piece(slot, verb, piece)? else {
+                self.leftover.needs_buffer = true;
+                break;
+            };
+            self.session.stats.one_sided_bytes += length as u64;
+            let is_last = self.session.transfers.advance(length, sequence);
+            // A completion half way lets the next READs be posted while the others are under way.
+            reads += u32::from(verb.fetches());
+            if reads > 0 && (is_last || 2 * reads >= self.session.read_slots) {
+                reads = 0;
+                self.signal();
+            }
+        }
+        // A later send's completion may say nothing of a READ.
+        if reads > 0 {
+            self.signal();
+        }
+        let session = &mut *self.session;
+        session.transfers.retire(session.queue.retired());
+        Ok(session.outbox.lift_fences(session.transfers.posted()))
+    }
+
+    /// Gives the bytes that were staged, unless there is no buffer.
+    fn stage_piece(
+        &mut self,
+        slot: Purpose,
+        verb: Verb,
+        piece: Piece,
+    ) -> Result<Option<usize>, W::Error> {
+        self.make_room()?;
+        let Ok(staged) = self.wire.stage_piece(self.session.position(), verb, piece) else {
+            return Ok(None);
+        };
+        let length = staged.length;
+        self.pieces_copied += staged.copied();
+        self.holds_memory = true;
+        self.record(slot, Some(verb), staged);
+        Ok(Some(length))
+    }
+
+    fn post_bind(&mut self) -> Result<(), W::Error> {
+        self.post_chain()?;
+        let sequence = self.session.queue.next_sequence();
+        self.enqueue(Purpose::OneSided, Some(Verb::Bind), Staged::EMPTY);
+        let session = &mut *self.session;
+        session.queue.note_signaled();
+        session.stats.signaled_requests += 1;
+        let memory = session.transfers.next().map(|(.., memory)| memory);
+        let posted = memory.map_or(Ok(()), |memory| self.wire.post_bind(sequence, memory));
+        // Even after an error the device may have the request.
+        session.transfers.advance(0, sequence);
+        posted
+    }
+
+    /// Accounts for the request that the wire has just staged.
+    #[inline(always)]
+    fn record(&mut self, purpose: Purpose, verb: Option<Verb>, staged: Staged<W::Held>) {
+        self.staged += 1;
+        self.holds_memory |= staged.carriage != Carriage::Inline || staged.held.is_some();
+        if staged.needs_signal | self.enqueue(purpose, verb, staged) {
+            self.signal();
+        }
+    }
+
+    #[inline]
+    fn make_room(&mut self) -> Result<(), W::Error> {
+        match self.wire.is_full() {
+            true => self.post_chain(),
+            false => Ok(()),
+        }
+    }
+
+    /// Says whether the signal interval has run out.
+    #[inline(always)]
+    fn enqueue(&mut self, purpose: Purpose, verb: Option<Verb>, staged: Staged<W::Held>) -> bool {
+        let session = &mut *self.session;
+        session.stats.work_requests += 1;
+        session.stats.one_sided_requests += u64::from(verb.is_some());
+        session.stats.copied_bytes += staged.copied() as u64;
+        session.queue.push(Request {
+            purpose,
+            messages: session.outbox.taken(),
+            written: if verb == Some(Verb::Write) {
+                staged.length as u32
+            } else {
+                0
+            },
+            verb,
+            _held: staged.held,
+        })
+    }
+
+    #[inline]
+    fn signal(&mut self) {
+        if self.staged > 0 && self.session.queue.unsignaled() > 0 {
+            self.wire.signal();
+            self.session.queue.note_signaled();
+            self.session.stats.signaled_requests += 1;
+        }
+    }
+
+    /// A chain that holds no memory, and that nobody waits for, asks for no completion. That spares
+    /// a fed request and its answer one wake-up each.
+    #[inline]
+    fn post_chain(&mut self) -> Result<(), W::Error> {
+        if self.staged == 0 {
+            return Ok(());
+        }
+        let queue = &self.session.queue;
+        let may_be_quiet = queue.will_report(self.session.awaited) && queue.can_put_off_signal();
+        if std::mem::take(&mut self.holds_memory) || !may_be_quiet {
+            self.signal();
+        }
+        self.staged = 0;
+        self.wire.post()
+    }
+}
