@@ -58,6 +58,35 @@ async fn loss_and_reordering_change_no_byte() {
     .await;
 }
 
+/// When Soft-RoCE sends again, it repeats a window's bind that is queued behind the lost packet.
+#[tokio::test]
+#[ignore = "needs the virtual machine"]
+async fn grants_beside_sends_survive_loss() {
+    with_link(async {
+        let link = Link::new(
+            config()
+                .retry_count(7)
+                .ack_timeout(Duration::from_millis(30)),
+        );
+        let (near, far) = link.pair().await;
+        link.impair("loss 2%").await;
+        let grants = async {
+            for _ in 0..50 {
+                let grant = near.grant(vec![7; 64], Rights::READ).await.unwrap();
+                sleep(Duration::from_millis(10)).await;
+                assert_eq!(grant.revoke().await.unwrap(), [7; 64]);
+            }
+        };
+        tokio::select! {
+            () = bounded(grants) => {}
+            ended = send_series(&near, usize::MAX, 3000) => panic!("{ended:?}"),
+            () = expect_series(&far, usize::MAX, 3000) => {}
+        }
+        assert!(link.dropped_packets() > 0);
+    })
+    .await;
+}
+
 /// On iWARP a send completes while its packets are still on the link, and its buffer is used again.
 #[tokio::test]
 #[ignore = "needs the virtual machine"]

@@ -4,6 +4,7 @@
 mod common;
 mod support;
 
+mod busy_peer;
 mod device_faults;
 mod exits;
 mod frames;
@@ -11,6 +12,7 @@ mod handshakes;
 mod limits;
 mod links;
 mod local_peers;
+mod mixed;
 mod send_queue;
 mod signals;
 mod soak;

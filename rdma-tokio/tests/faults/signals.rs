@@ -112,3 +112,15 @@ async fn a_dropped_connection_to_a_stopped_peer_is_torn_down_at_the_close_timeou
         "the truncation looked like the end of the stream"
     );
 }
+
+#[tokio::test]
+async fn a_flush_with_nothing_to_send_gives_the_first_cause_after_a_kill() {
+    let _turn = machine::share().await;
+    let (peer, connection) = Peer::acting(Act::Echo, &without_timers()).await;
+    bounded(connection.send("echo")).await.unwrap();
+    bounded(connection.recv()).await.unwrap();
+    peer.signal(Signal::SIGKILL);
+    let cause = bounded(connection.recv()).await.unwrap_err();
+    let flushed = bounded(connection.flush()).await.unwrap_err();
+    assert_error(&flushed, ErrorKind::ConnectionReset, &cause.to_string());
+}

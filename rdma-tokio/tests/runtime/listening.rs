@@ -111,17 +111,20 @@ async fn a_full_backlog_holds_clients_back_until_there_is_room() {
 }
 
 #[tokio::test]
-async fn dropping_a_listener_drops_what_was_not_accepted() {
+async fn dropping_a_listener_resets_what_was_not_accepted() {
     let endpoint = endpoint(config());
-    let listener = ok(endpoint.listen("0.0.0.0:0")).await;
-    let client = ok(endpoint.connect(listener.local_addr())).await;
-    ok(client.send("heard")).await;
-    drop(listener);
-    let ended = bounded(client.recv()).await;
-    let reset = |error: &Error| error.kind() == ErrorKind::ConnectionReset;
-    assert!(
-        ended.as_ref().map_or_else(reset, Option::is_none),
-        "{ended:?}"
-    );
-    assert!(bounded(client.send("unheard")).await.is_err());
+    for closes_first in [false, true] {
+        let listener = ok(endpoint.listen("0.0.0.0:0")).await;
+        let client = ok(endpoint.connect(listener.local_addr())).await;
+        ok(client.send("unheard")).await;
+        // By then the listener has finished the handshake, and the connection waits for `accept`.
+        assert!(stays_pending(client.recv()).await);
+        drop(listener);
+        let reset = ErrorKind::ConnectionReset;
+        if closes_first {
+            assert_fails(bounded(client.close()).await, reset, &[]);
+        }
+        assert_fails(bounded(client.recv()).await, reset, &[]);
+        assert_fails(bounded(client.close()).await, reset, &[]);
+    }
 }

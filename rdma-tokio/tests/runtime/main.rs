@@ -10,6 +10,7 @@ mod cancellation;
 mod closing;
 #[path = "../common/mod.rs"]
 mod common;
+mod destructors;
 mod environment;
 mod flow;
 mod foreign;
@@ -20,7 +21,9 @@ mod messages;
 mod negotiation;
 mod observing;
 mod one_sided;
+mod order;
 mod posting;
 mod queues;
 mod runtimes;
 mod support;
+mod waiters;

@@ -1,7 +1,7 @@
 //! Two devices and the link between them: the virtual machine's, or else a [`Rig`].
 
 use super::*;
-use rdma_core::DeviceEvent;
+use rdma_core::{DeviceEvent, testing::Profile};
 use rdma_tokio::Listener;
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -13,7 +13,8 @@ const NEAR: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const FAR: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 
 /// Runs `test` in a process of its own while no other test uses the machine's devices, and then
-/// puts the machine back as it was, whatever became of that process.
+/// puts the machine back as it was, whatever became of that process. Every test that uses the far
+/// device needs this: a process that has once used a device holds up its deletion.
 pub async fn with_link(test: impl Future<Output = ()>) {
     struct Repair;
     impl Drop for Repair {
@@ -80,14 +81,20 @@ pub struct Link {
 
 impl Link {
     pub fn new(config: Config) -> Self {
-        let rig = (!machine::is_virtual()).then(|| Rig::new(config.clone()));
-        let (near, far) = match &rig {
-            Some(rig) => (rig.near.clone(), rig.far.clone()),
-            None => (
-                endpoint(config.clone()),
-                endpoint(config.device(far_name())),
-            ),
+        Self::between([config.clone(), config], Profile::new)
+    }
+
+    /// With settings for each end, and the kind of device to use outside the virtual machine.
+    pub fn between([near, far]: [Config; 2], profile: impl Fn() -> Profile) -> Self {
+        let rig = (!machine::is_virtual()).then(|| Rig::like(profile, config()));
+        let (near_name, far_name) = match &rig {
+            Some(rig) => (rig.near_device.name().into(), rig.far_device.name().into()),
+            None => (device(), far_name()),
         };
+        let (near, far) = (
+            endpoint(near.device(near_name)),
+            endpoint(far.device(far_name)),
+        );
         Self { near, far, rig }
     }
 
