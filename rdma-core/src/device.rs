@@ -74,6 +74,8 @@ pub struct DeviceAttributes {
     pub memory_windows: bool,
     /// Whether it has UC and UD queue pairs.
     pub unreliable_transports: bool,
+    /// Whether registering is so quick that it may be done for each message, on any thread.
+    pub registers_quickly: bool,
     /// Whether registered memory counts against `RLIMIT_MEMLOCK`.
     pub pins_memory: bool,
     /// A local key under which sends and WRITEs may read any memory of the process, unregistered.

@@ -269,6 +269,7 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
         Features::IMMEDIATE_DATA,
         attributes.immediate_data && attributes.empty_sends,
     );
+    features.set(Features::OFFERS, attributes.registers_quickly);
     features.set(Features::PROBE_TARGET, !trusts_empty_reads(adapter));
     let terms = Terms {
         mtu: path

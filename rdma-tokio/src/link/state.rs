@@ -385,8 +385,10 @@ impl Requests for State {
         if let Err(fault) = self.deliver(usize::MAX) {
             self.status.stop(fault);
         }
+        if let Some(rdma) = &mut self.rdma {
+            rdma.handle_failure(&mut self.session);
+        }
         self.session.handle_failure();
-        self.rdma.iter_mut().for_each(Rdma::stop_waiting);
     }
 
     fn release(&mut self, was_destroyed: bool) -> Box<dyn Send> {

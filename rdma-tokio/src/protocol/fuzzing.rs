@@ -106,6 +106,13 @@ impl Victim {
                     session.admit(Bytes::from_static(&ZEROS[..length]).into());
                 }
             }
+            3 if session.unread_messages() == 0 => {
+                if let Some(length) = session.next_offer().map(|offer| offer.length) {
+                    assert!(length <= limit);
+                    self.unread += length;
+                    session.handle_pulled(vec![0; length].into());
+                }
+            }
             3 => {
                 let length = session.take_message().map_or(0, |message| message.len());
                 assert!(length <= limit);

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const IMMEDIATE_DATA = 1;
         /// Each end names a byte for the other's keepalive to READ.
         const PROBE_TARGET = 2;
+        /// A long message is offered, and its receiver READs it.
+        const OFFERS = 4;
     }
 }
 

@@ -30,11 +30,26 @@ pub(crate) enum Kind {
     Stop = 9,
     /// A byte that the keepalive may READ.
     Target = 10,
+    /// Where one message lies, for its receiver to READ.
+    Offer = 11,
+    /// The oldest offer has been read.
+    Taken = 12,
 }
 
 impl Kind {
+    /// Whether it takes a data credit.
     pub fn carries_data(self) -> bool {
+        self.has_payload() || self == Self::Offer
+    }
+
+    /// Whether its body is bytes of messages.
+    pub fn has_payload(self) -> bool {
         matches!(self, Self::Whole | Self::Packed | Self::First | Self::More)
+    }
+
+    #[inline]
+    pub fn of(header: u32) -> Option<Self> {
+        Header::decode(header).ok().map(|header| header.kind)
     }
 }
 
@@ -81,6 +96,8 @@ impl Header {
             8 => Kind::EndAck,
             9 => Kind::Stop,
             10 => Kind::Target,
+            11 => Kind::Offer,
+            12 => Kind::Taken,
             _ => return Err(UNKNOWN_KIND),
         };
         let grant = CreditUpdate {
@@ -125,7 +142,7 @@ mod tests {
             .map(|h| (h.encode() >> 28, h.kind))
             .collect();
         let expected = [
-            Whole, Packed, First, More, Credit, Ready, End, EndAck, Stop, Target,
+            Whole, Packed, First, More, Credit, Ready, End, EndAck, Stop, Target, Offer, Taken,
         ];
         assert_eq!(known, (1..).zip(expected).collect::<Vec<_>>());
     }

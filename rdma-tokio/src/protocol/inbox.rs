@@ -1,7 +1,7 @@
 //! Turns data frames back into messages, and holds them until they are read.
 
 use super::{
-    Fault, Kind,
+    Fault, Kind, Offer,
     outbox::{LENGTH_PREFIX, PACKED_PREFIX},
     recycler,
 };
@@ -31,6 +31,21 @@ enum Entry {
     Packed(Bytes),
 }
 
+/// An offer, and what has arrived behind it before the next.
+struct Offered {
+    offer: Offer,
+    entries: Vec<Entry>,
+    messages: usize,
+}
+
+impl Entry {
+    #[inline]
+    fn length(&self) -> usize {
+        let (Self::Message(bytes) | Self::Packed(bytes)) = self;
+        bytes.len()
+    }
+}
+
 struct Partial {
     bytes: Vec<u8>,
     length: usize,
@@ -38,6 +53,9 @@ struct Partial {
 
 pub(super) struct Inbox {
     entries: VecDeque<Entry>,
+    offered: VecDeque<Offered>,
+    /// What the offers and the entries behind them are charged.
+    offered_cost: usize,
     partial: Option<Partial>,
     unread_bytes: usize,
     messages: usize,
@@ -48,6 +66,8 @@ impl Inbox {
     pub fn new(max_message: usize) -> Self {
         Self {
             entries: VecDeque::new(),
+            offered: VecDeque::new(),
+            offered_cost: 0,
             partial: None,
             unread_bytes: 0,
             messages: 0,
@@ -55,9 +75,45 @@ impl Inbox {
         }
     }
 
+    /// Whether more than `limit` bytes are buffered, apart from a first message that is not whole.
     #[inline]
-    pub fn has_message(&self) -> bool {
-        !self.entries.is_empty()
+    pub fn is_over(&self, limit: usize) -> bool {
+        !(self.entries.is_empty() && self.offered.is_empty()) && self.buffered() > limit
+    }
+
+    /// The oldest offer, unless a slow reader has no room for it. The first unread message, which
+    /// may be of any size, leaves room for `limit` more bytes.
+    #[inline]
+    pub fn next_offer(&self, limit: usize) -> Option<&Offer> {
+        let offer = &self.offered.front()?.offer;
+        let Some(Entry::Message(first) | Entry::Packed(first)) = self.entries.front() else {
+            return Some(offer);
+        };
+        (self.unread_bytes <= limit || self.unread_bytes - first.len() + offer.length <= limit)
+            .then_some(offer)
+    }
+
+    /// Takes the message of the oldest offer, and says whether there was one.
+    pub fn push_pulled(&mut self, message: Bytes) -> bool {
+        let Some(Offered {
+            offer,
+            entries,
+            messages,
+        }) = self.offered.pop_front()
+        else {
+            return false;
+        };
+        self.offered_cost -= offer.cost()
+            + entries
+                .iter()
+                .map(|entry| entry.length() + ENTRY_COST)
+                .sum::<usize>();
+        self.messages += 1 + messages;
+        for entry in [Entry::Message(message)].into_iter().chain(entries) {
+            self.unread_bytes += entry.length();
+            self.entries.push_back(entry);
+        }
+        true
     }
 
     /// The whole messages that wait to be read.
@@ -67,29 +123,40 @@ impl Inbox {
     }
 
     pub fn is_mid_message(&self) -> bool {
-        self.partial.is_some()
+        self.partial.is_some() || !self.offered.is_empty()
     }
 
     #[inline]
-    pub fn buffered(&self) -> usize {
+    fn buffered(&self) -> usize {
         let partial = self
             .partial
             .as_ref()
             .map_or(0, |partial| partial.bytes.len());
-        self.unread_bytes + self.entries.len() * ENTRY_COST + partial
+        self.unread_bytes + self.entries.len() * ENTRY_COST + self.offered_cost + partial
     }
 
     #[inline]
     pub fn push(&mut self, kind: Kind, payload: impl Payload) -> Result<(), Fault> {
         let bytes = payload.as_ref();
-        let entry = match (kind, self.partial.take()) {
+        let (entry, messages) = match (kind, self.partial.take()) {
             (Kind::Whole, None) => {
                 self.check_length(bytes.len())?;
-                Entry::Message(payload.into_bytes())
+                (Entry::Message(payload.into_bytes()), 1)
             }
             (Kind::Packed, None) => {
-                self.messages += self.count_packed(bytes)? - 1;
-                Entry::Packed(payload.into_bytes())
+                let messages = self.count_packed(bytes)?;
+                (Entry::Packed(payload.into_bytes()), messages)
+            }
+            (Kind::Offer, None) => {
+                let offer = Offer::decode(bytes)?;
+                self.check_length(offer.length)?;
+                self.offered_cost += offer.cost();
+                self.offered.push_back(Offered {
+                    offer,
+                    entries: Vec::new(),
+                    messages: 0,
+                });
+                return Ok(());
             }
             (Kind::First, None) => {
                 let (length, start) = (bytes.split_first_chunk::<LENGTH_PREFIX>())
@@ -108,7 +175,7 @@ impl Inbox {
             (_, Some(_)) => return Err(Fault::Violation("a new message inside another")),
             (_, None) => return Err(Fault::Violation("the rest of a message that never began")),
         };
-        self.store(entry);
+        self.store(entry, messages);
         Ok(())
     }
 
@@ -133,16 +200,20 @@ impl Inbox {
         *self = Self::new(self.max_message);
     }
 
-    /// Frees a message that will never be whole.
+    /// Frees the messages that will never be whole, and those behind them.
     pub fn drop_partial(&mut self) {
-        self.partial = None;
+        (self.partial, self.offered, self.offered_cost) = (None, VecDeque::new(), 0);
     }
 
     #[inline]
-    fn store(&mut self, entry: Entry) {
-        let (Entry::Message(bytes) | Entry::Packed(bytes)) = &entry;
-        self.unread_bytes += bytes.len();
-        self.messages += 1;
+    fn store(&mut self, entry: Entry, messages: usize) {
+        if let Some(latest) = self.offered.back_mut() {
+            self.offered_cost += entry.length() + ENTRY_COST;
+            latest.messages += messages;
+            return latest.entries.push(entry);
+        }
+        self.unread_bytes += entry.length();
+        self.messages += messages;
         self.entries.push_back(entry);
     }
 
@@ -159,7 +230,7 @@ impl Inbox {
         }
         bytes.extend_from_slice(more);
         match needed == *length {
-            true => self.store(Entry::Message(recycler::freeze(partial.bytes))),
+            true => self.store(Entry::Message(recycler::freeze(partial.bytes)), 1),
             false => self.partial = Some(partial),
         }
         Ok(())

@@ -8,10 +8,11 @@ pub(crate) mod handshake;
 mod header;
 mod inbox;
 mod keepalive;
+mod offers;
 mod outbox;
 #[cfg(any(test, feature = "__fuzzing"))]
 mod recorder;
-mod recycler;
+pub(crate) mod recycler;
 mod send_queue;
 mod session;
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub(crate) use handshake::{Features, Terms};
 pub(crate) use header::{HEADER_LENGTH, Kind};
 pub(crate) use inbox::Payload;
 pub(crate) use keepalive::{ProbeByte, TARGET_LENGTH};
+pub(crate) use offers::Offer;
 pub(crate) use outbox::{Body, LENGTH_PREFIX, Message};
 pub(crate) use session::{Leftover, Role, Session, TURN, Tuning};
 pub(crate) use transfers::{LONGEST_REQUEST, Memory, Piece, Pieces, TransferId, Transfers, Verb};

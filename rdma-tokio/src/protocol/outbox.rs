@@ -104,6 +104,8 @@ pub(super) struct Outbox {
     started: bool,
     /// Some of the first part has been sent from where it lies.
     is_lent: bool,
+    /// The first part is an offer of its message.
+    is_offer: bool,
     bytes: usize,
     limit: usize,
     admitted: u64,
@@ -123,6 +125,7 @@ impl Outbox {
             offset: 0,
             started: false,
             is_lent: false,
+            is_offer: false,
             bytes: 0,
             limit,
             admitted: 0,
@@ -208,7 +211,33 @@ impl Outbox {
         }
         self.spent
             .extend(self.queue.drain(..).map(|part| part.bytes));
-        (self.bytes, self.offset, self.started) = (0, 0, false);
+        (self.bytes, self.offset, self.started, self.is_offer) = (0, 0, false, false);
+    }
+
+    /// The parts of the next message, if it is longer than `length` and none of it has been sent.
+    #[inline]
+    pub fn long_message(&self, length: usize) -> Option<impl ExactSizeIterator<Item = &Bytes>> {
+        let first = self
+            .queue
+            .front()
+            .filter(|_| !self.started && !self.is_offer)?;
+        (first.bytes.len() + first.following as usize > length).then_some(())?;
+        let last = self.queue.iter().position(|part| part.following == 0)?;
+        Some(self.queue.range(..=last).map(|part| &part.bytes))
+    }
+
+    /// Lends the `parts` of the next message, and sends `offer` in their place.
+    pub fn offer(&mut self, parts: usize, offer: Bytes) {
+        for Part { bytes, .. } in self.queue.drain(..parts) {
+            self.bytes -= bytes.len();
+            self.lent.push_back((self.taken + 1, bytes));
+        }
+        self.bytes += offer.len();
+        self.queue.push_front(Part {
+            bytes: offer,
+            following: 0,
+        });
+        self.is_offer = true;
     }
 
     #[inline]
@@ -219,6 +248,7 @@ impl Outbox {
         let left = part.bytes.len() - self.offset;
         let messages = usize::from(left <= capacity && part.following == 0);
         let (kind, announced) = match (self.started, messages) {
+            _ if self.is_offer => (Kind::Offer, None),
             (true, _) => (Kind::More, None),
             (false, 0) => (Kind::First, Some(left as u32 + part.following)),
             (false, _) => match self.plan_packing(capacity, unfenced) {
@@ -289,7 +319,7 @@ impl Outbox {
         let Some(Part { bytes, .. }) = self.queue.pop_front() else {
             return;
         };
-        self.offset = 0;
+        (self.offset, self.is_offer) = (0, false);
         match std::mem::take(&mut self.is_lent) {
             true => self.lent.push_back((message, bytes)),
             false => self.spent.push(bytes),

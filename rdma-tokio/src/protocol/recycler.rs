@@ -1,4 +1,4 @@
-//! Keeps a few buffers of reassembled messages for the next ones. The allocator tends to give blocks
+//! Keeps a few buffers of long messages for the next ones. The allocator tends to give blocks
 //! of this size back to the kernel, and then every page of every message costs a fault.
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ const KEPT: usize = 4;
 static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 /// An empty buffer. It has room for `length` bytes only if that costs no new memory.
-pub(super) fn take(length: usize) -> Vec<u8> {
+pub(crate) fn take(length: usize) -> Vec<u8> {
     if !SIZES.contains(&length) {
         return Vec::new();
     }
@@ -24,7 +24,7 @@ pub(super) fn take(length: usize) -> Vec<u8> {
 }
 
 /// The message, whose buffer comes back here when it is dropped.
-pub(super) fn freeze(message: Vec<u8>) -> Bytes {
+pub(crate) fn freeze(message: Vec<u8>) -> Bytes {
     match SIZES.contains(&message.capacity()) {
         true => Bytes::from_owner(Recycled(message)),
         false => message.into(),

@@ -8,8 +8,16 @@ mod transmit;
 pub(crate) use transmit::{Leftover, TURN};
 
 use super::{
-    Fault, Kind, Payload, ProbeByte, Size, Terms, Transfers, credits::Credits, header::Header,
-    inbox::Inbox, keepalive::Keepalive, outbox::Outbox, send_queue::SendQueue, sizing,
+    Fault, Features, Kind, Offer, Payload, ProbeByte, Size, Terms, Transfers,
+    credits::Credits,
+    header::Header,
+    header::UNKNOWN_KIND,
+    inbox::Inbox,
+    keepalive::Keepalive,
+    offers::{self, Outstanding},
+    outbox::Outbox,
+    send_queue::SendQueue,
+    sizing,
     window::Window,
 };
 use crate::Stats;
@@ -77,6 +85,11 @@ pub(crate) struct Session<H> {
     inbox: Inbox,
     outbox: Outbox,
     queue: SendQueue<Option<H>>,
+    /// A longer message is offered, if the ends have agreed on that.
+    longest_unoffered: Option<usize>,
+    offers: Outstanding<H>,
+    /// The offers of the peer's that have been read and not answered.
+    taken_due: u32,
     pub transfers: Transfers,
     keepalive: Keepalive,
     pub stats: Stats,
@@ -120,6 +133,10 @@ impl<H> Session<H> {
                 tuning.signal_interval,
                 tuning.acknowledged_sends,
             ),
+            longest_unoffered: (terms.features.contains(Features::OFFERS))
+                .then_some(frame.max(offers::LONGEST_UNOFFERED)),
+            offers: Outstanding::new(),
+            taken_due: 0,
             transfers: Transfers::default(),
             keepalive: Keepalive::new(tuning.empty_reads, tuning.probe_byte),
             stats: Stats::default(),
@@ -154,6 +171,9 @@ impl<H> Session<H> {
                 "a ready frame that is missing or out of place",
             ));
         }
+        if matches!(kind, Kind::Offer | Kind::Taken) && self.longest_unoffered.is_none() {
+            return Err(UNKNOWN_KIND);
+        }
         self.keepalive.heard = true;
         self.credits.update(grant)?;
         if !kind.carries_data() {
@@ -167,6 +187,7 @@ impl<H> Session<H> {
         let wants_large = match kind {
             Kind::Whole => length > small || (blocked && length > small / 2),
             Kind::Packed => length > small / 2,
+            Kind::Offer => false,
             _ => true,
         };
         self.window.consume_data(blocked, wants_large)?;
@@ -183,6 +204,10 @@ impl<H> Session<H> {
                 return Err(Fault::Violation("a control frame with a payload"));
             }
             Kind::Ready => self.ready = true,
+            Kind::Taken => {
+                self.offers.handle_taken(self.outbox.taken())?;
+                self.retire_messages();
+            }
             Kind::End if self.inbox.is_mid_message() => {
                 return Err(Fault::Violation("an end of stream inside a message"));
             }
@@ -212,9 +237,26 @@ impl<H> Session<H> {
             return false;
         };
         self.keepalive.heard |= is_answer;
-        self.outbox.retire(self.queue.sent_messages());
+        self.retire_messages();
         self.transfers.retire(self.queue.retired());
         true
+    }
+
+    #[inline]
+    fn retire_messages(&mut self) {
+        self.outbox
+            .retire(self.offers.cap(self.queue.sent_messages()));
+    }
+
+    /// The offer to READ next.
+    #[inline]
+    pub fn next_offer(&self) -> Option<&Offer> {
+        self.inbox.next_offer(self.window_bytes)
+    }
+
+    /// Takes the message that [`next_offer`](Self::next_offer) named.
+    pub fn handle_pulled(&mut self, message: bytes::Bytes) {
+        self.taken_due += u32::from(self.inbox.push_pulled(message));
     }
 
     /// Takes a tick of the keepalive, and says whether the peer still counts as alive.
@@ -237,8 +279,7 @@ impl<H> Session<H> {
     /// the window still flows.
     #[inline]
     pub fn next_receive(&self) -> Option<Size> {
-        self.window
-            .wanted(self.inbox.has_message() && self.inbox.buffered() > self.window_bytes)
+        self.window.wanted(self.inbox.is_over(self.window_bytes))
     }
 
     /// Posts the receives that are wanted, as far as `post` has buffers. It gives the size of the one
@@ -279,6 +320,10 @@ impl<H> Session<H> {
         H: Send,
     {
         self.transfers.release(may_still_write);
-        (self.queue.release(), self.outbox.take_lent())
+        (
+            self.offers.release(),
+            self.queue.release(),
+            self.outbox.take_lent(),
+        )
     }
 }

@@ -1,6 +1,8 @@
 //! What a session needs of the thing that carries its requests.
 
 use super::{Body, Memory, Piece, Verb};
+use bytes::Bytes;
+use rdma_core::RemoteAddress;
 
 /// Where a request stands in the send queue.
 #[derive(Clone, Copy)]
@@ -67,6 +69,12 @@ pub(crate) trait Wire {
         header: u32,
         body: Body<'_>,
     ) -> Result<Staged<Self::Held>, Shortage>;
+
+    /// Opens part of a message to the peer's READs, until the second result is dropped. Without
+    /// that, the message goes in frames.
+    fn open_to_peer(&mut self, _part: &Bytes) -> Option<(RemoteAddress, Self::Held)> {
+        None
+    }
 
     /// Stages a control frame, which needs no buffer.
     fn stage_control(&mut self, sequence: u64, header: u32, body: &[u8]);

@@ -20,6 +20,7 @@ mod listening;
 mod messages;
 mod negotiation;
 mod observing;
+mod offers;
 mod one_sided;
 mod order;
 mod posting;

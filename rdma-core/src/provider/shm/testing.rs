@@ -62,7 +62,7 @@ impl Profile {
             faults: Some(Arc::default()),
             ..Model::standard()
         })
-        .attributes(|limits| limits.detects_peer_loss = false)
+        .attributes(|limits| (limits.detects_peer_loss, limits.registers_quickly) = (false, false))
     }
 
     /// Changes limits and abilities, which the device then enforces.

@@ -270,6 +270,7 @@ fn attributes(
         memory_windows: advertises_windows(limits) && !quirks.contains(Quirks::AVOID_WINDOWS),
         unreliable_transports: infiniband,
         pins_memory: true,
+        registers_quickly: false,
         detects_peer_loss: false,
         source_key: None,
     }

@@ -2,6 +2,7 @@
 
 mod chain;
 mod exposure;
+mod pull;
 mod receives;
 mod sends;
 mod sink;
@@ -18,6 +19,7 @@ use crate::{
     queue_pair::{RECEIVE_TAG, Status},
     reactor::{Slot, tag_of},
 };
+use pull::Pull;
 use rdma_core::{Capacity, Completion, QueuePair};
 use receives::Receives;
 use sends::Sends;
@@ -29,6 +31,7 @@ pub(super) type Session = crate::protocol::Session<Held>;
 pub(super) struct Rdma {
     sends: Sends,
     receives: Receives,
+    pull: Pull,
 }
 
 impl Rdma {
@@ -42,6 +45,7 @@ impl Rdma {
         let classes = SizeClasses::new(adapter, terms);
         Ok(Self {
             sends: Sends::new(adapter.clone(), classes.clone(), terms, capacity, resume)?,
+            pull: Pull::default(),
             receives: Receives::new(classes, terms)?,
         })
     }
@@ -76,10 +80,10 @@ impl Rdma {
         self.receives.deliver(session, limit)
     }
 
-    /// Whether a receive could be posted that the session had withheld.
+    /// Whether a receive could be posted, or an offer read, that a slow reader had held up.
     #[inline]
     pub fn can_refill(&self, session: &Session) -> bool {
-        self.receives.has_spare() && session.next_receive().is_some()
+        (self.receives.has_spare() && session.next_receive().is_some()) || self.pull.is_due(session)
     }
 
     /// Posts the receives and the requests that are due.
@@ -89,6 +93,9 @@ impl Rdma {
             self.sends.stop_waiting();
             return Ok(Leftover::default());
         };
+        if self.pull.is_due(session) {
+            self.pull.advance(session, &self.sends.adapter)?;
+        }
         if self.receives.has_spare() || session.next_receive().is_some() {
             self.receives.refill(session, target)?;
         }
@@ -98,8 +105,12 @@ impl Rdma {
         }
     }
 
-    /// Lets others have the turn at the global send queue that this link was waiting for.
-    pub fn stop_waiting(&mut self) {
+    /// Hands over a message that has been read whole, and lets others have the turn at the global
+    /// send queue that this link was waiting for.
+    pub fn handle_failure(&mut self, session: &mut Session) {
+        // The link has its cause already.
+        let _ = self.pull.finish(session);
+        self.pull.abandon(session);
         self.sends.stop_waiting();
     }
 

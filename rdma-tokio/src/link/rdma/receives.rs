@@ -4,7 +4,7 @@ use super::{Session, SizeClasses, Target};
 use crate::{
     Result,
     memory::Lease,
-    protocol::{Fault, HEADER_LENGTH, Payload, Size, Terms, sizing},
+    protocol::{Fault, HEADER_LENGTH, Kind, Payload, Size, Terms, sizing},
     queue_pair::RECEIVE_TAG,
 };
 use bytes::{Bytes, BytesMut};
@@ -140,7 +140,7 @@ impl Receives {
             range: range.clone(),
         };
         let handled = session.handle_frame(header, payload);
-        if buffer.bytes().as_ptr() == filled {
+        if buffer.bytes().as_ptr() == filled && Kind::of(header).is_some_and(Kind::has_payload) {
             session.stats.copied_bytes += range.len() as u64;
         }
         self.spare.push(buffer);

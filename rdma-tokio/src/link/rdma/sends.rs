@@ -7,15 +7,15 @@ use super::{
 use crate::{
     Error, Result,
     adapter::Adapter,
-    memory::{Backing, Lease, PermitWaiter, SendPermit},
+    memory::{Backing, Lease, PermitWaiter, Registration, SendPermit},
     protocol::{
         Body, Carriage, HEADER_LENGTH, Leftover, Memory, Piece, Position, Shortage, Staged,
         TARGET_LENGTH, Terms, Verb, Wire, sizing,
     },
     reactor::DropInBackground,
 };
-use bytes::BufMut;
-use rdma_core::{Capacity, Operation, Segment};
+use bytes::{BufMut, Bytes};
+use rdma_core::{Access, Capacity, Operation, RemoteAddress, Segment};
 use std::{sync::Arc, task::Waker};
 
 /// The most that a frame has besides a payload: the header, and a length or a control frame's body.
@@ -26,6 +26,7 @@ const LONGEST_PREFIX: usize = HEADER_LENGTH + TARGET_LENGTH;
 pub(in crate::link) enum Held {
     Buffer(Lease),
     Region(Arc<Backing>),
+    Offered(Box<Registration>),
     Permit(Box<(SendPermit, Option<Held>)>),
 }
 
@@ -57,7 +58,7 @@ impl Prefix {
 }
 
 pub(super) struct Sends {
-    adapter: Arc<Adapter>,
+    pub adapter: Arc<Adapter>,
     classes: SizeClasses,
     reserve: Reserve,
     /// A registered prefix for each slot of the send queue.
@@ -269,6 +270,22 @@ impl Wire for Staging<'_> {
         // sent in place, and neither the link's own buffer nor this slot's prefix is used again.
         unsafe { self.chain.push(at.sequence, operation, segments) };
         Ok(sends.staged(bytes, body.frame.length, carriage, held, permit))
+    }
+
+    fn open_to_peer(&mut self, part: &Bytes) -> Option<(RemoteAddress, Held)> {
+        let (pool, start) = (&self.sends.adapter.pool, part.as_ptr().expose_provenance());
+        // The outbox keeps the part for longer, so this clone runs no destructor of the user's.
+        let memory = Arc::new(part.clone());
+        // SAFETY: `Bytes` keep their memory in place, and nobody can write through this.
+        let registration = unsafe {
+            Registration::new(pool, start..start + part.len(), Access::REMOTE_READ, memory)
+        }
+        .ok()?;
+        let start = RemoteAddress {
+            address: start as u64,
+            key: registration.remote_key(),
+        };
+        Some((start, Held::Offered(Box::new(registration))))
     }
 
     fn stage_control(&mut self, sequence: u64, header: u32, body: &[u8]) {

@@ -53,13 +53,15 @@ impl<H> Session<H> {
     /// Whether the first `messages` have completed.
     #[inline]
     pub fn has_sent(&self, messages: u64) -> bool {
-        self.queue.sent_messages().max(self.confirmed) >= messages
+        self.offers
+            .cap(self.queue.sent_messages().max(self.confirmed))
+            >= messages
     }
 
     /// Whether some of the first `messages` were dropped because the peer stopped reading.
     #[inline]
     pub fn has_discarded(&self, messages: u64) -> bool {
-        self.peer_stopped && self.outbox.taken() < messages
+        self.peer_stopped && self.offers.cap(self.outbox.taken()) < messages
     }
 
     #[inline]

@@ -17,6 +17,8 @@ const END: u32 = 0x7000_0000;
 const END_ACK: u32 = 0x8000_0000;
 const STOP: u32 = 0x9000_0000;
 const TARGET: u32 = 0xa000_0000;
+const OFFER: u32 = 0xb000_0000;
+const TAKEN: u32 = 0xc000_0000;
 
 fn session(role: Role) -> Session<()> {
     tuned(role, Tuning::PLAIN)
@@ -109,6 +111,7 @@ fn each_broken_rule_is_named() {
     let cases: &[(Frames<'_>, &str)] = &[
         (&[(0, b"")], "unknown kind"),
         (&[(0xf000_0000, b"")], "unknown kind"),
+        (&[(OFFER, &[1; 16])], "unknown kind"),
         (&[(TARGET, &[0; 12])], "unknown kind"),
         (&[(READY, b"")], "out of place"),
         (&[(WHOLE, &b""[..]); 3], "no credit"),
@@ -221,4 +224,56 @@ fn without_a_target_a_silent_peer_is_pinged_before_it_is_read() {
         (0, 1)
     );
     assert!(!client.handle_keepalive());
+}
+
+#[test]
+fn an_offer_is_as_the_book_says_and_each_broken_one_is_named() {
+    let offering = || {
+        let mut session = acceptor();
+        session.longest_unoffered = Some(256);
+        session
+    };
+    let extent = b"\0\0\0\0\x11\x22\x33\x44\0\0\xaa\xbb\0\0\x01\x2c";
+    let mut session = offering();
+    feed(&mut session, &[(OFFER, extent), (WHOLE, b"behind")]).unwrap();
+    let pieces: Vec<_> = session.next_offer().unwrap().pieces(0, 0).collect();
+    let remote = RemoteAddress {
+        address: 0x1122_3344,
+        key: 0xaabb,
+    };
+    assert_eq!(
+        (pieces.len(), pieces[0].remote, pieces[0].length),
+        (1, remote, 300)
+    );
+    assert_eq!(session.take_message(), None);
+    session.handle_pulled("pulled".into());
+    assert_eq!(transmit(&mut session)[0].0 >> 28, TAKEN >> 28);
+    assert_eq!(
+        Vec::from_iter(std::iter::from_fn(|| session.take_message())),
+        ["pulled", "behind"]
+    );
+
+    let cases: &[(Frames<'_>, &str)] = &[
+        (&[(OFFER, b"")], "names no memory"),
+        (&[(OFFER, &extent[..15])], "names no memory"),
+        (&[(OFFER, &[0; 16])], "names no memory"),
+        (&[(OFFER, &[0xff; 16])], "names no memory"),
+        (&[(OFFER, extent), (END, b"")], "inside a message"),
+        (&[(TAKEN, b"")], "was not made"),
+    ];
+    for (frames, rule) in cases {
+        let fault = feed(&mut offering(), frames);
+        assert!(
+            matches!(fault, Err(Fault::Violation(text)) if text.contains(rule)),
+            "{frames:x?} gave {fault:?}"
+        );
+    }
+    let too_long = feed(&mut offering(), &[(OFFER, &extent.repeat(4))]);
+    assert_eq!(
+        too_long,
+        Err(Fault::TooLong {
+            length: 1200,
+            limit: 1000
+        })
+    );
 }

@@ -4,6 +4,7 @@ use super::{Role, Session, Signal};
 use crate::protocol::{
     Carriage, Kind, Piece, Position, Shortage, Size, Staged, Verb, Wire,
     header::Header,
+    offers::{EXTENT_LENGTH, put_extent},
     send_queue::{Purpose, Request},
     sizing,
 };
@@ -103,11 +104,14 @@ impl<H> Session<H> {
     #[inline]
     fn next_control(&self) -> Option<Kind> {
         let returns_control = self.window.control_owed() >= 2;
-        let has_sent_all = || self.outbox.is_empty() && !self.outbox.is_fenced();
+        let has_sent_all =
+            || self.outbox.is_empty() && !self.outbox.is_fenced() && self.offers.is_empty();
         let kind = if !self.ready {
             (self.role == Role::Connector).then_some(Kind::Ready)?
         } else if self.keepalive.target_is_due {
             Kind::Target
+        } else if self.taken_due > 0 {
+            Kind::Taken
         } else if self.stop == Signal::Due {
             Kind::Stop
         } else if self.end_ack == Signal::Due {
@@ -243,6 +247,11 @@ impl<W: Wire> Turn<'_, W> {
     /// Gives `None` if the next message waits for an earlier WRITE.
     #[inline(always)]
     fn stage_data(&mut self) -> Result<Option<Staged<W::Held>>, Stall> {
+        if let Some(length) = self.session.longest_unoffered
+            && self.session.outbox.unsent_bytes() > length
+        {
+            self.offer_if_longer(length)?;
+        }
         let session = &mut *self.session;
         if session.credits.data() == 0 {
             return Err(Stall::Credit);
@@ -265,12 +274,15 @@ impl<W: Wire> Turn<'_, W> {
                 header.encode(),
                 session.outbox.body(&frame),
             ) {
-                Ok(staged) => {
+                Ok(mut staged) => {
                     session.credits.spend_data();
                     session.window.announce();
                     session
                         .outbox
                         .advance(&frame, staged.carriage == Carriage::InPlace);
+                    if frame.kind == Kind::Offer {
+                        staged.carriage = Carriage::InPlace;
+                    }
                     session.stats.zero_copy_requests +=
                         u64::from(staged.carriage == Carriage::InPlace);
                     self.frames_copied += staged.copied();
@@ -281,6 +293,33 @@ impl<W: Wire> Turn<'_, W> {
             }
         }
         Ok(None)
+    }
+
+    #[inline(never)]
+    fn offer_if_longer(&mut self, length: usize) -> Result<(), Stall> {
+        let session = &mut *self.session;
+        let most = sizing::capacity(Size::Small, session.buffer_size) / EXTENT_LENGTH;
+        let Some(parts) = session
+            .outbox
+            .long_message(length)
+            .filter(|parts| parts.len() <= most)
+        else {
+            return Ok(());
+        };
+        if session.offers.is_full() {
+            return Err(Stall::Credit);
+        }
+        let mut body = Vec::new();
+        let open = |part: &bytes::Bytes| {
+            let (start, held) = self.wire.open_to_peer(part)?;
+            put_extent(&mut body, start, part.len());
+            Some(held)
+        };
+        if let Some(held) = parts.map(open).collect::<Option<Vec<_>>>() {
+            session.outbox.offer(held.len(), body.into());
+            session.offers.push(session.outbox.taken() + 1, held);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -302,6 +341,7 @@ impl<W: Wire> Turn<'_, W> {
             Kind::End => session.end = Signal::Posted(sequence),
             Kind::EndAck => session.end_ack = Signal::Posted(sequence),
             Kind::Stop => session.stop = Signal::Posted(sequence),
+            Kind::Taken => session.taken_due -= 1,
             Kind::Target => session.keepalive.target_is_due = false,
             _ => {}
         }

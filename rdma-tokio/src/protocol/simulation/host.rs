@@ -3,6 +3,7 @@
 use super::{
     Seen,
     device::{Completion, Device, Frame, Request},
+    program::NOISE,
     scenario::{Plan, Pool, pick},
 };
 use crate::protocol::{
@@ -11,6 +12,7 @@ use crate::protocol::{
 };
 use bytes::{Buf, Bytes};
 use fastrand::Rng;
+use rdma_core::RemoteAddress;
 use std::{
     collections::VecDeque,
     convert::Infallible,
@@ -28,6 +30,9 @@ pub(super) struct Host {
     /// Payload that has been polled, with two bytes for each message that it ends.
     pub arrived_cost: usize,
     pub arrived_messages: u64,
+    /// The keys of the offers that have been read, for the program to check.
+    pub pulled: Vec<usize>,
+    pulling: Option<((TransferId, usize), Vec<Piece>)>,
     receives: VecDeque<Size>,
     spare: Vec<Size>,
 }
@@ -37,6 +42,8 @@ pub(super) struct SimulatedWire {
     pub seen: Seen,
     /// Messages whose last frame has been posted, as read from the frames.
     pub posted_messages: u64,
+    /// What opens each offered part, by its key. Its address is its offset in the noise.
+    pub offered: Vec<Weak<()>>,
     /// What the message in progress lacks.
     unposted_bytes: usize,
     /// Each transfer's memory and unposted bytes. A piece's remote key is its transfer's index.
@@ -59,6 +66,7 @@ impl Host {
             device: Device::new(plan.terms, plan.tuning),
             seen: Seen::default(),
             posted_messages: 0,
+            offered: Vec::new(),
             unposted_bytes: 0,
             transfers: Vec::new(),
             writes: Vec::new(),
@@ -76,6 +84,8 @@ impl Host {
             needs_turn: false,
             arrived_cost: 0,
             arrived_messages: 0,
+            pulled: Vec::new(),
+            pulling: None,
             receives: VecDeque::new(),
             spare: Vec::new(),
         };
@@ -105,6 +115,7 @@ impl Host {
         self.arrived_messages = frame.messages;
         self.arrived_cost += match frame.header >> 28 {
             kind if kind == Kind::Packed as u32 => frame.payload.len(),
+            kind if kind == Kind::Offer as u32 => 2,
             kind if kind == Kind::First as u32 => frame.payload.len() - 4,
             _ => frame.payload.len() + 2 * ended,
         };
@@ -114,6 +125,9 @@ impl Host {
 
     pub fn take_message(&mut self) -> Option<Bytes> {
         let message = self.session.take_message()?;
+        if self.pulling.is_none() && self.session.next_offer().is_some() {
+            self.transmit(true);
+        }
         if !self.spare.is_empty() && self.session.next_receive().is_some() {
             self.wire.seen.note("credit that was withheld");
             self.transmit(true);
@@ -121,16 +135,36 @@ impl Host {
         Some(message)
     }
 
+    fn pull(&mut self) {
+        let has_finished =
+            |((id, _), _): &mut ((TransferId, _), _)| self.session.transfers.has_finished(*id);
+        if let Some((transfer, pieces)) = self.pulling.take_if(has_finished) {
+            self.collect_transfer(transfer);
+            let part = |piece: &Piece| &NOISE[piece.remote.address as usize..][..piece.length];
+            let message = pieces.iter().map(part).collect::<Vec<_>>().concat();
+            self.pulled
+                .extend(pieces.iter().map(|piece| piece.remote.key as usize));
+            self.arrived_cost += message.len();
+            self.session.handle_pulled(message.into());
+        }
+        if let Some(offer) = self.session.next_offer().filter(|_| self.pulling.is_none()) {
+            let (pieces, length) = (offer.pieces(0, 0).collect(), offer.length);
+            let transfer = self.start(Verb::Read, true, &[length]);
+            self.pulling = Some((transfer, pieces));
+        }
+    }
+
     pub fn transmit(&mut self, cork: bool) {
+        if self.failed {
+            return;
+        }
+        self.pull();
         let Self {
             session,
             wire,
             spare,
             ..
         } = self;
-        if self.failed {
-            return;
-        }
         session.refill(|wanted| {
             let size = match spare.iter().rposition(|spare| *spare == wanted) {
                 Some(index) => spare.swap_remove(index),
@@ -162,40 +196,38 @@ impl Host {
 
     /// Starts a transfer of a few pieces, and gives its index too.
     pub fn start_transfer(&mut self) -> (TransferId, usize) {
-        let SimulatedWire {
-            rng,
-            transfers,
-            writes,
-            ..
-        } = &mut self.wire;
+        let rng = &mut self.wire.rng;
         let verb = pick(rng, &[Verb::Read, Verb::Write, Verb::Write, Verb::Bind]);
-        let (index, memory) = (transfers.len(), Arc::new(()));
-        let mut piece = Piece::default();
-        (piece.remote.key, piece.key) = (
-            index as u32,
-            (verb == Verb::Read || rng.bool()).then_some(0),
-        );
-        let lengths: Vec<_> = (0..rng.u8(..6))
-            .map(|_| pick(rng, &[0, 8, 20_000, 3 << 19]))
+        let has_key = verb == Verb::Read || rng.bool();
+        let longest = if has_key { 3 << 19 } else { 30_000 };
+        let pieces = if verb == Verb::Bind { 0 } else { rng.u8(..6) };
+        let lengths: Vec<_> = (0..pieces)
+            .map(|_| pick(rng, &[0, 8, 20_000, longest]))
             .collect();
-        let lengths = lengths
-            .iter()
-            .map(|&length| length.min(piece.key.map_or(30_000, |_| length)));
-        transfers.push((Arc::downgrade(&memory), lengths.clone().sum()));
+        let transfer = self.start(verb, has_key, &lengths);
+        self.transmit(false);
+        transfer
+    }
+
+    fn start(&mut self, verb: Verb, has_key: bool, lengths: &[usize]) -> (TransferId, usize) {
+        let (index, memory, mut piece) =
+            (self.wire.transfers.len(), Arc::new(()), Piece::default());
+        (piece.remote.key, piece.key) = (index as u32, has_key.then_some(0));
+        self.wire
+            .transfers
+            .push((Arc::downgrade(&memory), lengths.iter().sum()));
         let pieces = match verb {
             Verb::Bind => Pieces::exactly(piece),
-            _ => lengths.map(|length| Piece { length, ..piece }).collect(),
+            _ => lengths
+                .iter()
+                .map(|&length| Piece { length, ..piece })
+                .collect(),
         };
-        match verb {
-            Verb::Write if !self.session.is_closing() => {
-                writes.push((index, self.session.admitted() + 1))
-            }
-            Verb::Bind => transfers[index].1 = 0,
-            _ => {}
+        if verb == Verb::Write && !self.session.is_closing() {
+            self.wire.writes.push((index, self.session.admitted() + 1));
         }
         let id = self.session.transfers.open(verb);
         self.session.transfers.start(id, pieces, Box::new(memory));
-        self.transmit(false);
         (id, index)
     }
 
@@ -267,6 +299,11 @@ impl SimulatedWire {
                     self.posted_messages += 1;
                 }
                 return;
+            }
+            Kind::Offer => {
+                self.seen.note("an offer");
+                self.seen.offers += 1;
+                self.unposted_bytes = payload.len();
             }
             Kind::First => self.unposted_bytes = payload.get_u32() as usize,
             Kind::More => self.seen.note("a message in pieces"),
@@ -344,6 +381,13 @@ impl Wire for SimulatedWire {
             held,
             needs_signal: false,
         })
+    }
+
+    fn open_to_peer(&mut self, part: &Bytes) -> Option<(RemoteAddress, Arc<()>)> {
+        let (held, key) = (Arc::default(), self.offered.len() as u32);
+        self.offered.push(Arc::downgrade(&held));
+        let address = (part.as_ptr().addr() - NOISE.as_ptr().addr()) as u64;
+        (self.rng.u8(..16) > 0).then_some((RemoteAddress { address, key }, held))
     }
 
     fn stage_control(&mut self, sequence: u64, header: u32, body: &[u8]) {

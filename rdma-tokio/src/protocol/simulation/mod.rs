@@ -21,6 +21,7 @@ const LONGEST_MESSAGE: usize = 256 << 10;
 struct Seen {
     data_frames: u64,
     control_frames: u64,
+    offers: u64,
     situations: BTreeSet<&'static str>,
 }
 
@@ -96,14 +97,14 @@ impl Simulation {
         acceptor.check_at_rest(connector);
     }
 
-    /// A data frame earns at most a credit for itself and one for the window's growth, there are
-    /// seven signals, and each control frame earns half of another. So an idle connection is silent.
+    /// A data frame earns at most a credit for itself and one for the window's growth, an offer earns
+    /// its answer too, there are seven signals, and each control frame earns half of another. So an idle connection is silent.
     fn check_chatter(&self) {
         let [first, second] = self.ends.each_ref().map(|end| &end.host.wire.seen);
         let data = first.data_frames + second.data_frames;
         let control = first.control_frames + second.control_frames;
         assert!(
-            control <= 2 * (2 * data + 7),
+            control <= 2 * (2 * data + first.offers + second.offers + 7),
             "{control} control frames for {data} with data"
         );
     }
@@ -160,6 +161,7 @@ fn two_sessions_keep_their_promises() {
         "a request that only asks for a completion",
         "a send queue stall",
         "an end of stream",
+        "an offer",
         "credit that was withheld",
     ];
     if chosen.is_none() {

@@ -5,13 +5,13 @@ use super::{
     host::Host,
     scenario::{Action, Plan},
 };
-use crate::protocol::{Message, TransferId};
+use crate::protocol::{Features, Message, TransferId};
 use bytes::Bytes;
 use fastrand::Rng;
 use std::sync::LazyLock;
 
 /// Messages are slices of this, so that they differ and cost nothing to make.
-static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+pub(super) static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; 2 * LONGEST_MESSAGE];
     Rng::with_seed(0).fill(&mut noise);
     noise
@@ -124,6 +124,10 @@ impl Program {
                 self.host.wire.device.destroy();
             }
             Action::Disconnect => self.host.fail(),
+        }
+        for key in self.host.pulled.drain(..) {
+            let is_open = peer.host.wire.offered[key].strong_count() > 0;
+            assert!(is_open, "an offer was withdrawn while it was read");
         }
         self.check_buffering(peer);
     }
@@ -270,7 +274,8 @@ impl Program {
         let terms = &self.plan.terms;
         let (frame, depth) = (terms.buffer_size as usize, terms.recv_depth as usize);
         let unread = self.host.arrived_cost - self.read_cost;
-        let limit = (depth * frame).max(peer.plan.longest) + depth * (frame + 2);
+        let offered = usize::from(terms.features.contains(Features::OFFERS)) * peer.plan.longest;
+        let limit = (depth * frame).max(peer.plan.longest) + depth * (frame + 2) + offered;
         assert!(
             unread <= limit || self.dropped,
             "{unread} bytes wait to be read"

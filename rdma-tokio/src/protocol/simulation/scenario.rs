@@ -88,6 +88,9 @@ pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 impl Scenario {
     pub fn new(rng: &mut Rng) -> Self {
         let immediate = rng.bool();
+        let mut features = Features::empty();
+        features.set(Features::IMMEDIATE_DATA, immediate);
+        features.set(Features::OFFERS, immediate && rng.bool());
         let buffer_size = pick(rng, &[256, 257, 1000, 4096, 4097, 9000, 20_000, 70_000]);
         let [first, second] = [(); 2].map(|()| {
             let depth = pick(rng, &[1, 1, 2, 2, 3, 4, 5, 8, 17, 64, sizing::MAX_DEPTH]);
@@ -98,7 +101,7 @@ impl Scenario {
                 buffer_size,
                 max_message_size: super::LONGEST_MESSAGE as u32,
                 read_depth: rng.u8(..4),
-                features: Features::from_bits_truncate(immediate.into()),
+                features,
             }
         });
         let completes_early = !immediate && rng.bool();

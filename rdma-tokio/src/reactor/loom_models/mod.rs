@@ -26,7 +26,7 @@ mod source {
 }
 
 mod pacing {
-    pub use crate::reactor::pacing::Pacer;
+    pub(crate) use crate::reactor::pacing::Pacer;
     use std::time::Duration;
 
     /// Spins for one turn before every sleep, whatever the clock says.

@@ -72,6 +72,7 @@ impl Model {
             memory_windows: true,
             unreliable_transports: true,
             pins_memory: false,
+            registers_quickly: true,
             source_key: Some(SOURCE_KEY),
         };
         let port = PortAttributes {
