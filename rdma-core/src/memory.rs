@@ -279,7 +279,8 @@ impl MemoryWindow {
         })
     }
 
-    /// Makes the window open only these offsets of the region that it is bound to.
+    /// Makes the window open only these offsets of the region that it is bound to, on a device with
+    /// [`partial_windows`](crate::DeviceAttributes::partial_windows).
     #[must_use]
     pub fn over(mut self, part: Range<usize>) -> Self {
         self.part = Some(part);

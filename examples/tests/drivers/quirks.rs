@@ -27,7 +27,12 @@ async fn advertised_windows_may_be_missing() {
     setup.assert_works().await;
     assert_eq!(
         setup.workarounds().await,
-        ["avoid_windows", "bind_when_idle", "separate_reads"]
+        [
+            "avoid_windows",
+            "bind_when_idle",
+            "separate_reads",
+            "whole_windows"
+        ]
     );
 }
 

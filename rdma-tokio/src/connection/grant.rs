@@ -62,8 +62,8 @@ impl Connection {
         self.grant_memory(memory, Ok(None), rights).await
     }
 
-    /// As [`grant`](Self::grant), for a region. Where the device has memory windows, this registers
-    /// nothing. The peer reaches only the region's own range.
+    /// As [`grant`](Self::grant), for a region. The peer reaches only the region's own range, which is
+    /// registered once more if the peer may write it: ending that is what makes it safe to use again.
     ///
     /// # Errors
     /// As for `grant`, and `InvalidInput` for a region of another endpoint.

@@ -3,6 +3,7 @@
 use super::{Link, RemoteAddress, rdma::expose_sinks};
 use crate::{
     BufferError, Error, Region, Result, Source,
+    adapter::Adapter,
     memory::{Backing, Registration},
     protocol::{Piece, Pieces, Verb},
 };
@@ -21,20 +22,28 @@ impl Link {
         let mut entries = Entries::new();
         let opened = (self.locate(&remotes, &buffers, &mut entries))
             .and_then(|()| self.open_transfer(Verb::Write));
-        let prepared = match opened {
-            Ok(write) => self.register(&mut entries).await.map(|()| write),
-            Err(error) => Err(error),
-        };
-        let write = match prepared {
+        let write = match opened {
             Ok(write) => write,
             Err(error) => return Err(BufferError::new(error, buffers)),
         };
-        let pieces = entries.iter().map(|(piece, _)| *piece).collect();
-        // SAFETY: regions and `Bytes` keep their memory in place, and nothing can change it while
-        // they are away. The backings and the pool keep the keys, and every region has one.
-        let written = unsafe { write.start(pieces, (buffers, entries)) }
-            .finish()
-            .await;
+        let adapter = self.details.adapter.clone();
+        let is_first_use = find_keys(&adapter, &mut entries).is_some();
+        let start = async move {
+            if is_first_use && let Err(error) = register(&adapter, &mut entries).await {
+                return Err(BufferError::new(error, buffers));
+            }
+            let pieces = entries.iter().map(|(piece, _)| *piece).collect();
+            // SAFETY: regions and `Bytes` keep their memory in place, and nothing can change it while
+            // they are away. The backings and the pool keep the keys, and every region has one.
+            Ok(unsafe { write.start(pieces, (buffers, entries)) })
+        };
+        // Later calls wait for this one's place, so registering must not depend on its caller.
+        let write = match is_first_use {
+            true => (self.details.adapter.blocking.runtime().spawn(start).await)
+                .map_err(|_| BufferError::new(Error::runtime_gone(), Vec::new()))??,
+            false => start.await?,
+        };
+        let written = write.finish().await;
         (written.map(|(buffers, _)| buffers)).map_err(|failed| {
             failed.map(|memory| memory.map(|(buffers, _)| buffers).unwrap_or_default())
         })
@@ -127,30 +136,6 @@ impl Link {
         Ok(())
     }
 
-    /// Gives the pieces their backings' keys, and registers those that meet this device for the
-    /// first time.
-    async fn register(&self, entries: &mut Entries) -> Result<()> {
-        let adapter = &self.details.adapter;
-        let mut latest: Option<(&Arc<Backing>, u32)> = None;
-        for (index, (piece, backing)) in entries.iter_mut().enumerate() {
-            let Some(backing) = &*backing else { continue };
-            let repeated = latest.filter(|(latest, _)| Arc::ptr_eq(latest, backing));
-            let key = match repeated
-                .map(|(_, key)| key)
-                .or_else(|| backing.local_key(&adapter.pool))
-            {
-                Some(key) => key,
-                None => {
-                    let (backing, pool) = (backing.clone(), adapter.pool.clone());
-                    let register = move || Ok(backing.register(&pool)?.local_key());
-                    (adapter.blocking.run(register).await).map_err(|error| error.of_entry(index))?
-                }
-            };
-            (piece.key, latest) = (Some(key), Some((backing, key)));
-        }
-        Ok(())
-    }
-
     /// Makes the entries of regions fit to be read into. Where that opens them to the peer, they
     /// stay so until the registrations are gone.
     async fn prepare_sinks(
@@ -159,7 +144,7 @@ impl Link {
     ) -> Result<(Pieces, Option<super::rdma::Sinks>)> {
         let adapter = self.details.adapter.clone();
         if !adapter.device().attributes().reads_need_remote_write {
-            self.register(&mut entries).await?;
+            register(&adapter, &mut entries).await?;
             return Ok((entries.into_iter().map(|(piece, _)| piece).collect(), None));
         }
         let expose = move || {
@@ -171,4 +156,37 @@ impl Link {
         };
         self.details.adapter.blocking.run(expose).await
     }
+}
+
+/// Gives the pieces their backings' keys, up to the first entry whose backing the device does not
+/// know yet.
+fn find_keys(adapter: &Adapter, entries: &mut Entries) -> Option<(usize, Arc<Backing>)> {
+    let mut latest: Option<(&Arc<Backing>, u32)> = None;
+    for (index, (piece, backing)) in entries.iter_mut().enumerate() {
+        let (None, Some(backing)) = (piece.key, &*backing) else {
+            continue;
+        };
+        let repeated = latest.filter(|(latest, _)| Arc::ptr_eq(latest, backing));
+        let Some(key) = repeated
+            .map(|(_, key)| key)
+            .or_else(|| backing.local_key(&adapter.pool))
+        else {
+            return Some((index, backing.clone()));
+        };
+        (piece.key, latest) = (Some(key), Some((backing, key)));
+    }
+    None
+}
+
+/// Gives the pieces their backings' keys, and registers those that meet the device for the first time.
+async fn register(adapter: &Adapter, entries: &mut Entries) -> Result<()> {
+    while let Some((index, backing)) = find_keys(adapter, entries) {
+        let pool = adapter.pool.clone();
+        let registered = adapter
+            .blocking
+            .run(move || Ok(backing.register(&pool)?.local_key()))
+            .await;
+        entries[index].0.key = Some(registered.map_err(|error| error.of_entry(index))?);
+    }
+    Ok(())
 }

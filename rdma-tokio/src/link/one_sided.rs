@@ -23,7 +23,7 @@ impl Link {
         &self,
         remote: RemoteAddress,
         data: Bytes,
-    ) -> Result<Transfer<'_, impl Send + use<>>> {
+    ) -> Result<Transfer<impl Send + use<>>> {
         let adapter = &self.details.adapter;
         let (key, backing) = adapter.key_in_place(&data).unzip();
         let address = data.as_ptr().expose_provenance() as u64;

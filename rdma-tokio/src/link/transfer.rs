@@ -9,34 +9,36 @@ use crate::{
     protocol::{Pieces, TransferId, Verb},
     reactor::Monitor,
 };
-use std::marker::PhantomData;
+use std::{marker::PhantomData, sync::Arc};
 
 /// A place in the link's order of one-sided calls, and then the call itself, which holds an `M`.
 /// Dropping it posts no more, unless a later message relies on it, and frees the memory once the
 /// device has let go.
-pub(crate) struct Transfer<'a, M> {
-    monitor: &'a Monitor<State>,
+pub(crate) struct Transfer<M> {
+    monitor: Arc<Monitor<State>>,
     id: TransferId,
+    is_collected: bool,
     memory: PhantomData<fn() -> M>,
 }
 
 impl Link {
     /// Takes the next place. Later calls wait until it has been started or dropped.
-    pub(super) fn open_transfer<M>(&self, verb: Verb) -> Result<Transfer<'_, M>> {
+    pub(super) fn open_transfer<M>(&self, verb: Verb) -> Result<Transfer<M>> {
         let open = |state: &mut State| match state.status.has_failed() {
             true => Err(state.status.cause()),
             false => Ok(state.session.transfers.open(verb)),
         };
         let id = self.monitor.inspect(open)?;
         Ok(Transfer {
-            monitor: &self.monitor,
+            monitor: self.monitor.clone(),
             id,
+            is_collected: false,
             memory: PhantomData,
         })
     }
 }
 
-impl<M: Send + 'static> Transfer<'_, M> {
+impl<M: Send + 'static> Transfer<M> {
     /// # Safety
     /// Wherever it is moved, `memory` must keep the pieces valid and their keys registered. Those
     /// without a key must be part of `Bytes`. Nothing may change the pieces of a WRITE, or touch
@@ -51,7 +53,7 @@ impl<M: Send + 'static> Transfer<'_, M> {
     }
 
     /// Waits until the device has let go of the memory. If it never will, the error has none.
-    pub async fn finish(self) -> Result<M, BufferError<Option<M>>> {
+    pub async fn finish(mut self) -> Result<M, BufferError<Option<M>>> {
         let id = self.id;
         let collect = |state: &mut State, _| {
             let transfers = &mut state.session.transfers;
@@ -59,8 +61,7 @@ impl<M: Send + 'static> Transfer<'_, M> {
             (failure, transfers.collect(id))
         };
         let (failure, memory) = self.monitor.when(Awaited::Transfer(id), collect).await;
-        // Collecting has ended it.
-        std::mem::forget(self);
+        self.is_collected = true;
         match (failure, memory.and_then(|memory| memory.downcast().ok())) {
             (None, Some(memory)) => Ok(*memory),
             (failure, memory) => {
@@ -71,8 +72,11 @@ impl<M: Send + 'static> Transfer<'_, M> {
     }
 }
 
-impl<M> Drop for Transfer<'_, M> {
+impl<M> Drop for Transfer<M> {
     fn drop(&mut self) {
+        if self.is_collected {
+            return;
+        }
         self.monitor.update(|state| {
             state.session.transfers.abandon(self.id);
             state.transmit();

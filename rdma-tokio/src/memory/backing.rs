@@ -88,12 +88,13 @@ pub(crate) struct Pinned {
     /// For each pool, the registration of all of the memory, once that has been asked for. It gives
     /// peers no rights.
     whole: Mutex<Vec<(u64, Option<Arc<Registration>>)>>,
-    /// Pinned during the slow call, so that a burst of first uses registers once.
+    /// Held during the slow call, so that a burst of first uses registers once.
     registering: Mutex<()>,
     memory: KeepAlive,
 }
 
-/// The registrations through which peers read a range, by pool, where no window can be bound.
+/// The registrations through which peers read a range, by pool, where that of all of the memory
+/// will not do.
 type Readable = HashMap<(u64, Range<usize>), Weak<Registration>>;
 
 pub(crate) struct Backing {
@@ -152,8 +153,8 @@ impl Pinned {
         let mut access = Access::empty();
         access.set(Access::LOCAL_WRITE, self.is_writable);
         access.set(Access::BIND_WINDOW, self.takes_windows(pool));
-        // SAFETY: the promises of `Backings::add`. Only a request or a window that names a range lets
-        // anybody write it, and both are made by taking that range's one `Region` by value.
+        // SAFETY: the promises of `Backings::add`. No window lets a peer write through this, and only
+        // a request that has taken a range's one `Region` by value lets the device.
         let registration =
             unsafe { Registration::new(pool, self.addresses.clone(), access, self.memory()) };
         let registration = Arc::new(registration?);
@@ -185,20 +186,26 @@ impl Backing {
         None
     }
 
-    /// A registration through which peers can READ `addresses`, which lie within this memory. All
-    /// who share that range on this device use the same. It can block.
+    /// A registration of just `addresses`, which lie within this memory, for peers to READ: through
+    /// windows if it is `for_windows`. All who share that range on this device use the same. It can
+    /// block.
     pub fn register_readable(
         &self,
         pool: &Pool,
         addresses: Range<usize>,
+        for_windows: bool,
     ) -> Result<Arc<Registration>> {
+        let access = if for_windows {
+            Access::BIND_WINDOW
+        } else {
+            Access::REMOTE_READ
+        };
         let (mut readable, key) = (self.readable.lock(), (pool.id(), addresses.clone()));
         if let Some(registration) = readable.get(&key).and_then(Weak::upgrade) {
             return Ok(registration);
         }
         // SAFETY: the promises of `Backings::add`, and nobody can write through this.
-        let registration =
-            unsafe { Registration::new(pool, addresses, Access::REMOTE_READ, self.memory()) };
+        let registration = unsafe { Registration::new(pool, addresses, access, self.memory()) };
         let registration = Arc::new(registration?);
         if readable.len() == readable.capacity() {
             readable.retain(|_, registration| registration.strong_count() > 0);

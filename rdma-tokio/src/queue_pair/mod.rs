@@ -39,7 +39,7 @@ pub(crate) trait Requests: Monitored {
     /// Does a bounded turn of that work.
     fn take_turn(&mut self) {}
 
-    /// The driver has come for a turn that was deferred, or a poller for one that was left.
+    /// The driver has come for a turn that was deferred.
     fn note_resumed(&mut self) {}
 
     /// The last call before the cause is settled.
@@ -101,10 +101,12 @@ impl<S: Requests> Handler for Monitor<S> {
         })
     }
 
-    fn resume(&self, after: &mut AfterUnlock) -> bool {
+    fn resume(&self, was_deferred: bool, after: &mut AfterUnlock) -> bool {
         self.update_later(after, |state| {
             let is_long = state.has_long_work();
-            state.note_resumed();
+            if was_deferred {
+                state.note_resumed();
+            }
             state.take_turn();
             is_long
         })

@@ -12,7 +12,7 @@ use super::{
 use crate::Error;
 use rdma_core::Completion;
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     ops::DerefMut,
     sync::{
         Arc, Weak,
@@ -32,7 +32,7 @@ pub(crate) trait Handler: Send + Sync {
 
     /// Does one bounded turn of the work that was left or [deferred](SharedCq::defer), without
     /// the queue's lock. Says whether that was long.
-    fn resume(&self, after: &mut AfterUnlock) -> bool;
+    fn resume(&self, was_deferred: bool, after: &mut AfterUnlock) -> bool;
 
     /// Learns that no more completions will come.
     fn fail(&self, error: &Error, after: &mut AfterUnlock);
@@ -41,6 +41,8 @@ pub(crate) trait Handler: Send + Sync {
 struct Routing {
     slots: Slots<Arc<dyn Handler>>,
     batch: [Completion; BATCH],
+    /// The owners whose long work has been left to the driver, so that each is queued once.
+    left_to_driver: HashSet<Slot>,
 }
 
 /// What one poll found.
@@ -74,6 +76,7 @@ impl SharedCq {
             routing: Mutex::new(Routing {
                 slots: Slots::new(),
                 batch,
+                left_to_driver: HashSet::new(),
             }),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
@@ -164,19 +167,25 @@ impl SharedCq {
         self.completions
             .store(self.completions() + count as u64, Ordering::Relaxed);
         let (mut after, mut unfinished) = (AfterUnlock::default(), None);
-        for run in routing.batch[..count].chunk_by(|a, b| Slot::of(a.id) == Slot::of(b.id)) {
+        let Routing {
+            slots,
+            batch,
+            left_to_driver,
+        } = &mut *routing;
+        for run in batch[..count].chunk_by(|a, b| Slot::of(a.id) == Slot::of(b.id)) {
             let slot = Slot::of(run[0].id);
-            match routing.slots.owner(slot) {
+            match slots.owner(slot) {
                 None => tracing::trace!(count = run.len(), "dropped stale completions"),
                 Some(owner) if !owner.complete(run, &mut after) => {}
                 Some(owner) if may_resume && unfinished.is_none() => {
                     unfinished = Some(owner.clone())
                 }
-                Some(_) => self.defer(slot),
+                Some(_) if left_to_driver.insert(slot) => self.defer(slot),
+                Some(_) => {}
             }
         }
         drop(routing);
-        let was_long = unfinished.is_some_and(|owner| owner.resume(&mut after));
+        let was_long = unfinished.is_some_and(|owner| owner.resume(false, &mut after));
         self.pacer.note_woken(after.woken());
         Polled {
             more: count == BATCH,
@@ -197,8 +206,12 @@ impl SharedCq {
             let (slot, is_last) = (deferred.pop_front(), deferred.is_empty());
             self.has_deferred.store(!is_last, Ordering::Release);
             drop(deferred);
-            let owner = slot.and_then(|slot| self.routing.lock().slots.owner(slot).cloned());
-            let was_long = owner.is_some_and(|owner| owner.resume(&mut after));
+            let owner = slot.and_then(|slot| {
+                let mut routing = self.routing.lock();
+                routing.left_to_driver.remove(&slot);
+                routing.slots.owner(slot).cloned()
+            });
+            let was_long = owner.is_some_and(|owner| owner.resume(true, &mut after));
             if was_long || is_last {
                 return was_long;
             }

@@ -282,6 +282,11 @@ impl<S: Waitable> Waiters<S> {
             true => (NOBODY, line.head),
             false => (line.tail, NOBODY),
         };
+        while let Some(behind) = self.waiters.get(next as usize)
+            && behind.awaited.place().1 < rank
+        {
+            (previous, next) = (next, behind.next);
+        }
         while let Some(ahead) = self.waiters.get(previous as usize)
             && ahead.awaited.place().1 > rank
         {

@@ -30,6 +30,7 @@ async fn malformed_frames() {
         (&[vec![]], "without a header"),
         (&[vec![0x10, 0]], "without a header"),
         (&[frame(15 << 28, b"")], "unknown kind"),
+        (&[frame(0, b""), frame(WHOLE, b"behind")], "unknown kind"),
         (&[frame(CREDIT, b"x")], "control frame with a payload"),
         (&[frame(PACKED, b"\x00\x09short")], "do not add up"),
         (&[frame(FIRST, b"\x00")], "without a length"),

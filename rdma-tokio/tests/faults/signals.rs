@@ -54,7 +54,17 @@ async fn a_killed_peer_ends_a_send_that_waits_for_credit() {
         eventually("the sender waits", || connection.stats().credit_stalls > 0).await;
         peer.signal(Signal::SIGKILL);
     };
-    let (sent, ()) = tokio::join!(bounded(connection.send(pattern(1 << 20, 0))), kill);
+    let (sent, ()) = tokio::join!(bounded(connection.send(pattern(60_000, 0))), kill);
+    assert_eq!(sent.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[tokio::test]
+async fn a_killed_peer_ends_a_long_send() {
+    let _turn = machine::share().await;
+    let (peer, connection) = Peer::acting(Act::Echo, &without_timers()).await;
+    peer.stop().await;
+    let kill = async { peer.signal(Signal::SIGKILL) };
+    let (sent, ()) = tokio::join!(biased; bounded(connection.send(pattern(1 << 20, 0))), kill);
     assert_eq!(sent.unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 

@@ -22,6 +22,7 @@ bitflags::bitflags! {
         const SWAP_READ_DEPTHS = 1 << 11;
         const SEND_ERROR_IS_FLUSH = 1 << 12;
         const SEPARATE_READS = 1 << 13;
+        const WHOLE_WINDOWS = 1 << 14;
     }
 }
 
@@ -112,6 +113,12 @@ const TABLE: &[Row] = &[
         drivers: &[Driver::SoftRoce],
         versions: ANY,
         fault: "a READ beside other requests can succeed with bytes missing when packets are lost",
+    },
+    Row {
+        quirk: Quirks::WHOLE_WINDOWS,
+        drivers: &[Driver::SoftRoce],
+        versions: ANY,
+        fault: "a window over a part of a region opens all of it",
     },
     Row {
         quirk: Quirks::AVOID_EMPTY_READS,

@@ -49,10 +49,15 @@ impl Exposure {
             .then(|| MemoryWindow::new(&adapter.domain))
             .transpose()?;
         let registration = match &backing {
-            Some(backing) if has_window => backing.register(pool)?,
             Some(backing) if rights == Rights::READ => {
-                backing.register_readable(pool, addresses.clone())?
+                let is_bounded =
+                    adapter.device().attributes().partial_windows || addresses == backing.addresses;
+                match has_window && is_bounded {
+                    true => backing.register(pool)?,
+                    false => backing.register_readable(pool, addresses.clone(), has_window)?,
+                }
             }
+            // Only deregistering proves that no write is still on its way.
             _ => {
                 let access = match has_window {
                     true => (rights.access() & Access::LOCAL_WRITE) | Access::BIND_WINDOW,

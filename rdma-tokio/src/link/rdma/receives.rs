@@ -108,7 +108,8 @@ impl Receives {
             self.delivered = self.delivered.wrapping_add(1);
             self.undelivered_bytes -= arrival.length as usize;
             // Nothing that follows a fault may be seen.
-            (self.deliver_one(arrival, buffer, session)).inspect_err(|_| self.arrivals.clear())?;
+            (self.deliver_one(arrival, buffer, session))
+                .inspect_err(|_| (self.arrivals, self.undelivered_bytes) = Default::default())?;
         }
         Ok(!self.arrivals.is_empty())
     }

@@ -102,7 +102,7 @@ impl Handler for Owner {
         false
     }
 
-    fn resume(&self, after: &mut AfterUnlock) -> bool {
+    fn resume(&self, _: bool, after: &mut AfterUnlock) -> bool {
         self.hear(after, |heard| heard.resumes += 1);
         false
     }

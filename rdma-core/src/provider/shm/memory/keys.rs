@@ -227,7 +227,7 @@ impl LocalKeys {
 fn check_rights(remote: Access, local: Access) -> io::Result<()> {
     let changes = remote.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     if changes && !local.contains(Access::LOCAL_WRITE) {
-        return Err(invalid("REMOTE_WRITE and REMOTE_ATOMIC wakeup LOCAL_WRITE"));
+        return Err(invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE"));
     }
     Ok(())
 }

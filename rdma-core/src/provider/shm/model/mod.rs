@@ -70,6 +70,7 @@ impl Model {
             detects_peer_loss: true,
             atomics: true,
             memory_windows: true,
+            partial_windows: true,
             unreliable_transports: true,
             pins_memory: false,
             registers_quickly: true,

@@ -201,7 +201,7 @@ impl QueuePairOps for QueuePair {
         let mut engine = self.pair.engine.lock();
         engine.expect(Phase::Initialized)?;
         if engine.kind != QueuePairType::UnreliableDatagram {
-            return Err(invalid("RC and UC queue pairs wakeup a peer"));
+            return Err(invalid("RC and UC queue pairs need a peer"));
         }
         engine.phase = Phase::Ready;
         Ok(())
