@@ -27,6 +27,18 @@ pub struct Offer {
     pub responder_resources: u8,
 }
 
+/// Who a process of this host was when it connected or began to listen, as the kernel tells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The effective user id.
+    pub uid: u32,
+    /// The effective group id.
+    pub gid: u32,
+    /// The process id, unless the process is outside this one's pid namespace.
+    pub pid: Option<u32>,
+}
+
 /// Why a request was turned down.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -161,6 +173,14 @@ impl CmId {
         self.id
     }
 
+    /// Binds to an adapter's `address` without listening, so that the id gets
+    /// [`CmEventKind::DeviceRemoved`]. `shm` gives [`io::ErrorKind::Unsupported`].
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.ops
+            .bind(address)
+            .map_err(failed(format!("bind to {address}")))
+    }
+
     /// Binds to `address` and listens. Requests past `backlog` unread ones may be dropped. An
     /// address that the provider does not serve gives [`io::ErrorKind::AddrNotAvailable`].
     ///
@@ -203,6 +223,11 @@ impl CmId {
     /// The peer's address, once the id has one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.ops.peer_addr()
+    }
+
+    /// The peer's process, on `shm`, from its request or its acceptance until the connection ends.
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.ops.peer_credentials()
     }
 
     /// The largest MTU that the resolved path, or the request's path, carries.

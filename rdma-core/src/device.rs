@@ -203,6 +203,19 @@ impl Device {
             .map_err(self.failed("read an event"))
     }
 
+    /// Whether its removal is sure to give [`DeviceEvent::Fatal`]. If not, it may be told only to
+    /// ids that are [bound](crate::CmId::bind) to one of its addresses.
+    pub fn reports_removal(&self) -> bool {
+        self.ops().reports_removal()
+    }
+
+    /// For a device that has failed or is being removed: lets the kernel have it back as soon as
+    /// its completion channels and shared receive queues have been dropped, whatever else is
+    /// still held. Regions keep their memory, and nothing new can be created. It can block.
+    pub fn let_go(&self) {
+        self.ops().let_go();
+    }
+
     fn query<T>(
         &self,
         port: u8,

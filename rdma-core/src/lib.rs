@@ -54,7 +54,7 @@ mod request;
 mod shared_receive_queue;
 
 pub use address::{AddressHandle, Route};
-pub use cm::{CmChannel, CmEvent, CmEventKind, CmId, Offer, Rejection};
+pub use cm::{CmChannel, CmEvent, CmEventKind, CmId, Credentials, Offer, Rejection};
 pub use completion::{Completion, Status};
 pub use completion_queue::{CompletionChannel, CompletionQueue};
 pub use device::{Device, DeviceAttributes, DeviceEvent, Transport};

@@ -1,18 +1,21 @@
 //! One device as an endpoint uses it: its protection domain, pool and completion queues.
 
+mod events;
+
+pub(crate) use events::{NamedEvent, Subject, Watch, Watching};
+
 use crate::{
     Config, Error, RegisteredBuf, Result,
     memory::{Backing, Backings, GlobalSendQueue, Pool, SizeClass},
     protocol::{Size, sizing},
     reactor::{Blocking, QueuePool, QueueSettings, watch_device},
 };
+use events::Watches;
 use parking_lot::Mutex;
 use rdma_core::{
-    Access, Device, DeviceEvent, GidEntry, MemoryRegion, PortAttributes, PortState,
-    ProtectionDomain,
+    Access, Device, GidEntry, MemoryRegion, PortAttributes, PortState, ProtectionDomain,
 };
 use std::{
-    collections::HashMap,
     io,
     sync::{
         Arc, Weak,
@@ -20,10 +23,7 @@ use std::{
     },
 };
 use tokio::sync::broadcast;
-use tokio_util::sync::DropGuard;
-
-/// A device's name and something that happened to it.
-pub(crate) type NamedEvent = (String, DeviceEvent);
+use tokio_util::sync::CancellationToken;
 
 pub(crate) struct Adapter {
     pub domain: ProtectionDomain,
@@ -38,9 +38,19 @@ pub(crate) struct Adapter {
     /// What is left of the device's budget for serving READs. It goes below 0 once connections get
     /// only the one that the keepalive needs.
     responder_resources: Mutex<i64>,
-    failed: Arc<AtomicBool>,
+    is_lost: AtomicBool,
+    /// An id is bound to the device, which will be told of its removal.
+    is_watched: Mutex<bool>,
     watches: Arc<Watches>,
-    _watching: DropGuard,
+    events: broadcast::Sender<NamedEvent>,
+    /// Ends the tasks that watch the device.
+    stop: CancellationToken,
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
 }
 
 impl Adapter {
@@ -51,7 +61,7 @@ impl Adapter {
         blocking: Blocking,
         backings: Arc<Backings>,
         events: broadcast::Sender<NamedEvent>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let runtime = blocking.runtime();
         let device = config.open_device(name)?;
         let domain = ProtectionDomain::new(&device)?;
@@ -60,29 +70,41 @@ impl Adapter {
             queue_settings(&config, &device),
             runtime.clone(),
         ));
-        let failed = Arc::new(AtomicBool::new(false));
-        let watches = Arc::<Watches>::default();
-        let watcher = Watcher {
-            watches: watches.clone(),
-            name: name.to_owned(),
-            queues: Arc::downgrade(&queues),
-            failed: failed.clone(),
-            events,
-        };
-        Ok(Self {
+        let adapter = Arc::new(Self {
             pool: Pool::new(domain.clone(), config.pool_budget, runtime.clone()),
             backings,
             global_send_queue: Mutex::default(),
             probe_byte: Mutex::default(),
             responder_resources: Mutex::new(device.attributes().total_responder_resources.into()),
-            _watching: watch_device(runtime, device, move |event| watcher.handle(event))?,
             domain,
             queues,
             config,
             blocking,
-            failed,
-            watches,
-        })
+            is_lost: AtomicBool::new(false),
+            is_watched: Mutex::new(false),
+            watches: Arc::default(),
+            events,
+            stop: CancellationToken::new(),
+        });
+        let this = Arc::downgrade(&adapter);
+        let handle = move |event| {
+            if let Some(adapter) = this.upgrade() {
+                adapter.handle_event(event);
+            }
+        };
+        watch_device(
+            adapter.blocking.runtime(),
+            device,
+            adapter.stop.clone(),
+            handle,
+        )?;
+        Ok(adapter)
+    }
+
+    /// For a device that takes no more requests. It can block.
+    pub fn deregister_unused(&self) {
+        self.backings.forget(&self.pool);
+        self.pool.trim();
     }
 
     pub fn device(&self) -> &Device {
@@ -90,7 +112,7 @@ impl Adapter {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.failed.load(Ordering::Relaxed)
+        self.is_lost.load(Ordering::Relaxed)
     }
 
     /// The port with this number, or else the first that is active.
@@ -172,12 +194,6 @@ impl Adapter {
             None => self.blocking.run(move || class.take()).await?,
         };
         Ok(RegisteredBuf::new(lease, capacity))
-    }
-
-    /// Passes the events of `subject` to `watch` until the result is dropped.
-    pub fn watch(&self, subject: Subject, watch: Arc<dyn Watch>) -> Watching {
-        self.watches.lock().insert(subject, watch);
-        Watching(self.watches.clone(), subject)
     }
 
     /// Size classes follow this end's setting, so that peers cannot multiply them.
@@ -287,78 +303,5 @@ pub(crate) struct ReadShare {
 impl Drop for ReadShare {
     fn drop(&mut self) {
         *self.adapter.responder_resources.lock() += i64::from(self.depth);
-    }
-}
-
-/// An object that device events name.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Subject {
-    QueuePair(u32),
-    SharedQueue(u64),
-}
-
-impl Subject {
-    fn of(event: DeviceEvent) -> Option<Self> {
-        use DeviceEvent::*;
-        match event {
-            QueuePairError(number) | LastReceiveReached(number) => Some(Self::QueuePair(number)),
-            SharedQueueLimitReached(id) | SharedQueueError(id) => Some(Self::SharedQueue(id)),
-            _ => None,
-        }
-    }
-}
-
-pub(crate) trait Watch: Send + Sync {
-    fn device_event(&self, event: DeviceEvent);
-}
-
-type Watches = Mutex<HashMap<Subject, Arc<dyn Watch>>>;
-
-pub(crate) struct Watching(Arc<Watches>, Subject);
-
-impl Drop for Watching {
-    fn drop(&mut self) {
-        // The watch's destructor runs after unlocking.
-        let _watch = self.0.lock().remove(&self.1);
-    }
-}
-
-struct Watcher {
-    watches: Arc<Watches>,
-    name: String,
-    queues: Weak<QueuePool>,
-    failed: Arc<AtomicBool>,
-    events: broadcast::Sender<NamedEvent>,
-}
-
-impl Watcher {
-    fn handle(&self, event: DeviceEvent) {
-        let device = &self.name;
-        tracing::debug!(device, ?event, "device event");
-        let fail = |queue, kind, what| {
-            if let Some(queues) = self.queues.upgrade() {
-                queues.fail(queue, &Error::new(kind, format!("{what} {device} failed")));
-            }
-        };
-        match event {
-            DeviceEvent::CompletionQueueError(queue) => {
-                fail(
-                    Some(queue),
-                    io::ErrorKind::ConnectionAborted,
-                    "a completion queue of",
-                );
-            }
-            DeviceEvent::Fatal => {
-                self.failed.store(true, Ordering::Relaxed);
-                fail(None, io::ErrorKind::NetworkDown, "the device");
-            }
-            _ => {}
-        }
-        let watch = Subject::of(event).and_then(|named| self.watches.lock().get(&named).cloned());
-        if let Some(watch) = watch {
-            watch.device_event(event);
-        }
-        // It is no error that nobody listens.
-        let _ = self.events.send((device.clone(), event));
     }
 }

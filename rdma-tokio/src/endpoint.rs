@@ -8,11 +8,7 @@ use crate::{
 };
 use futures::Stream;
 use rdma_core::DeviceEvent;
-use std::{
-    fmt,
-    net::IpAddr,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 use tokio::{net::ToSocketAddrs, runtime::Handle, sync::broadcast::error::RecvError};
 
 /// Listens and connects. It owns the devices, completion queues and registered memory that its
@@ -123,26 +119,55 @@ impl Endpoint {
         address: impl ToSocketAddrs,
         data: &[u8],
     ) -> Result<Connection> {
-        self.0
-            .first_that_works(address, |address| {
-                manager::connect(&self.0, source, address, data)
-            })
-            .await
+        let attempt = |address| manager::connect(&self.0, source, address, data);
+        let (outcome, counters) = (
+            self.0.first_that_works(address, attempt).await,
+            &self.0.counters,
+        );
+        match &outcome {
+            Ok(connection) => {
+                counters.count(connection.params().device(), |stats| stats.connects += 1)
+            }
+            Err(_) => counters.count("", |stats| stats.connect_failures += 1),
+        }
+        outcome
     }
 
     /// The counters of all connections, past and present, and of the shared queues and memory.
     pub fn stats(&self) -> Stats {
-        let mut stats = Stats {
-            pinned_bytes: 0,
-            ..self.0.counters.read()
-        };
-        for adapter in self.0.adapters() {
-            adapter.queues.add_stats(None, &mut stats);
-            stats.pinned_bytes += adapter.pool.registered_bytes() as u64;
-            stats.registered_bytes += adapter.pool.foreign_bytes().load(Ordering::Relaxed) as u64;
-        }
-        stats.pinned_bytes += stats.registered_bytes;
-        stats
+        let mut sum = Stats::default();
+        self.0.stats().values().for_each(|stats| sum.add(stats));
+        sum
+    }
+
+    /// The same figures for each device that has been used, by its name. What concerns no device,
+    /// such as a failed `connect`, is only in [`stats`](Self::stats).
+    pub fn device_stats(&self) -> BTreeMap<String, Stats> {
+        let mut all = self.0.stats();
+        all.remove("");
+        all
+    }
+
+    /// Stops the listeners, closes every connection as [`Connection::close`] does, and releases the
+    /// devices. A connection whose peer has not confirmed within
+    /// [`close_timeout`](Config::close_timeout) is aborted.
+    ///
+    /// It acts on every clone. Afterwards `listen`, `connect`, `accept` and raw queue pairs fail with
+    /// `ConnectionAborted`, and so does `recv` after the messages that had arrived. Buffers and
+    /// regions stay valid as memory. A device's context closes with the last connection, buffer,
+    /// grant or raw handle of it that the program holds.
+    ///
+    /// # Cancel safety
+    /// Once polled, the shutdown goes ahead. Call it again to wait for it.
+    pub async fn shutdown(&self) {
+        self.0.stop.cancel();
+        // It fails only if the runtime has gone, and that has ended everything too.
+        let _ = self
+            .0
+            .blocking
+            .runtime()
+            .spawn(self.0.clone().shut_down())
+            .await;
     }
 
     /// The events of this endpoint's devices from now on, each with the device's name. A reader

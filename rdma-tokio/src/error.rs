@@ -69,6 +69,13 @@ impl Error {
         Self::new(io::ErrorKind::ConnectionAborted, message)
     }
 
+    pub(crate) fn shut_down() -> Self {
+        Self::new(
+            io::ErrorKind::ConnectionAborted,
+            "the endpoint has been shut down",
+        )
+    }
+
     /// Puts `context` in front of the message.
     pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
         let (kind, rejection) = (self.0.kind, self.0.rejection.clone());
@@ -96,9 +103,9 @@ impl Error {
     /// | `AddrNotAvailable` | no device serves or reaches the address |
     /// | `ConnectionRefused` | nobody listens, or the listener said no |
     /// | `ConnectionReset` | the peer died or disconnected without closing |
-    /// | `ConnectionAborted` | the runtime shut down, or the device failed a request |
+    /// | `ConnectionAborted` | this end aborted, the endpoint or the runtime shut down, or the device failed a request |
     /// | `NotConnected` | a raw queue pair is not connected yet |
-    /// | `WouldBlock` | a raw receive queue is full |
+    /// | `WouldBlock` | no message waits for `try_recv`, or a raw receive queue is full |
     /// | `BrokenPipe` | this end closed, or the peer dropped its end |
     /// | `TimedOut` | the handshake, the retries or the keepalive ran out |
     /// | `InvalidData` | the peer broke the protocol |

@@ -84,5 +84,5 @@ pub use memory::{Region, RegisteredBuf, Rights, Source};
 #[cfg(feature = "__fuzzing")]
 #[doc(hidden)]
 pub use protocol::fuzzing;
-pub use rdma_core::{Capacity, DeviceEvent, Mtu};
-pub use stats::Stats;
+pub use rdma_core::{Capacity, Credentials, DeviceEvent, Mtu};
+pub use stats::{Stat, StatKind, Stats};

@@ -84,12 +84,11 @@ async fn a_library_that_does_not_load_gets_its_fix() {
     assert!(find(&report["devices"], "name", "shm").is_some());
 }
 
-/// It changes the host's devices, so it has work to do only in the virtual machine.
+/// It changes the host's devices, so it runs only in the virtual machine.
 #[tokio::test]
+#[ignore = "needs .ci/test-vm"]
 async fn a_port_that_is_down_gets_its_fix() {
-    if std::env::var_os("RDMA_TEST_VM").is_none() {
-        return eprintln!("not run: it needs .ci/test-vm");
-    }
+    assert!(std::env::var_os("RDMA_TEST_VM").is_some());
     let healthy = report(&mut shell(r#"ulimit -l unlimited; exec "$0" "$@""#)).await;
     assert_eq!(healthy["problems"], json!([]));
 

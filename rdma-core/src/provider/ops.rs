@@ -48,6 +48,10 @@ pub(crate) trait DeviceOps: Object + AsFd {
     fn gids(&self, port: u8) -> io::Result<Vec<GidEntry>>;
     fn addresses(&self, port: u8) -> io::Result<Vec<SocketAddr>>;
     fn next_event(&self) -> io::Result<Option<DeviceEvent>>;
+    fn reports_removal(&self) -> bool {
+        true
+    }
+    fn let_go(&self) {}
     fn create_domain(&self) -> io::Result<Box<dyn DomainOps>>;
     fn create_channel(&self) -> io::Result<Box<dyn ChannelOps>>;
 }
@@ -170,6 +174,9 @@ pub(crate) trait CmChannelOps: Object + AsFd {
 }
 
 pub(crate) trait CmIdOps: Object {
+    fn bind(&self, _address: SocketAddr) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
     fn listen(&self, address: SocketAddr, backlog: u32) -> io::Result<()>;
     fn resolve_address(
         &self,
@@ -181,6 +188,9 @@ pub(crate) trait CmIdOps: Object {
     fn device(&self) -> Option<(String, u8)>;
     fn local_addr(&self) -> Option<SocketAddr>;
     fn peer_addr(&self) -> Option<SocketAddr>;
+    fn peer_credentials(&self) -> Option<crate::Credentials> {
+        None
+    }
     fn path_mtu(&self) -> Option<Mtu>;
     fn prepare(&self, queue_pair: &dyn QueuePairOps) -> io::Result<()>;
     fn connect(

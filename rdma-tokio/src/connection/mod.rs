@@ -15,11 +15,12 @@ pub use stream::ByteStream;
 pub use token::Token;
 
 use crate::{
-    Params, RegisteredBuf, Result, Stats,
+    Credentials, Error, Params, RegisteredBuf, Result, Stats,
     link::{Link, Message},
 };
 use bytes::Bytes;
-use std::{fmt, net::SocketAddr};
+use futures::FutureExt;
+use std::{fmt, io, net::SocketAddr, sync::LazyLock};
 
 /// A reliable connection. Messages keep their boundaries and their order.
 ///
@@ -136,6 +137,72 @@ impl Connection {
         self.link.recv()
     }
 
+    /// As [`recv`](Self::recv), without waiting. Messages arrive only while the runtime runs, so do
+    /// not call it in a loop that never yields.
+    ///
+    /// # Errors
+    /// `WouldBlock` if no message waits, or another task is first in line for it. Otherwise as for
+    /// `recv`.
+    pub fn try_recv(&self) -> Result<Option<Bytes>> {
+        static NOTHING: LazyLock<Error> =
+            LazyLock::new(|| Error::new(io::ErrorKind::WouldBlock, "no message waits"));
+        let received = tokio::task::unconstrained(self.recv()).now_or_never();
+        received.unwrap_or_else(|| Err(NOTHING.clone()))
+    }
+
+    /// Waits for a message, appends it and those that have arrived behind it to `messages`, up to
+    /// `limit` in all, and gives their number. That is 0 only once the peer has closed or dropped
+    /// its end, or if `limit` is 0.
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv). Nothing is appended then.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    pub async fn recv_many(&self, messages: &mut Vec<Bytes>, limit: usize) -> Result<usize> {
+        self.link.recv_many(messages, limit).await
+    }
+
+    /// Resolves once the peer has closed or dropped its end. It takes no message, so some may still
+    /// be unread. A close comes behind the peer's messages, so it waits while those do.
+    ///
+    /// # Errors
+    /// The connection's failure, if that comes first.
+    ///
+    /// # Cancel safety
+    /// Dropping the future changes nothing.
+    pub async fn closed(&self) -> Result<()> {
+        self.link.peer_closed().await
+    }
+
+    /// Ends the connection at once, without waiting for the peer, which gets `ConnectionReset`.
+    /// What has not been sent is discarded, and this end's calls fail with `ConnectionAborted`.
+    ///
+    /// When it resolves, every pending call can finish, with its buffers, and neither the device
+    /// nor the peer touches this end's memory through this connection again. So it puts a deadline
+    /// on a transfer without losing the pages:
+    ///
+    /// ```
+    /// # use rdma_tokio::{BufferError, Connection, Region, Token};
+    /// # use std::{pin::pin, time::Duration};
+    /// # async fn fetch(connection: Connection, token: Token, page: Region) -> Result<Region, BufferError<Region>> {
+    /// let mut reading = pin!(connection.read_into(&token, 0, page));
+    /// match tokio::time::timeout(Duration::from_secs(1), &mut reading).await {
+    ///     Ok(outcome) => outcome,
+    ///     Err(_) => {
+    ///         connection.abort().await;
+    ///         reading.await
+    ///     }
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Once polled, the abort goes ahead. Call it again to wait for it.
+    pub async fn abort(&self) {
+        self.link.abort().await;
+    }
+
     /// Ends this direction behind all admitted messages, and resolves when the peer's runtime has
     /// them all. Receiving goes on. A peer that has stopped reading can make this wait.
     ///
@@ -170,6 +237,11 @@ impl Connection {
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.link.details.peer_addr
+    }
+
+    /// The user, group and process of the peer, on `shm`. Other devices do not tell.
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.link.details.peer_credentials
     }
 
     /// What the peer passed to [`Endpoint::connect_with`](crate::Endpoint::connect_with) or to

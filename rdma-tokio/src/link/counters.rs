@@ -1,15 +1,26 @@
-//! The counters of an endpoint's links. Reading them visits only the links that have been active
+//! An endpoint's links and their counters. Reading those visits only the links that have been active
 //! since, and the data path shares no counter.
 
 use crate::Stats;
+use futures::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use slab::Slab;
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 type Stale = Arc<Mutex<HashSet<usize>>>;
 
-/// Gives a link's counters, after calling the function on its listing.
-type Reader = Box<dyn Fn(&dyn Fn(&mut Listing)) -> Stats + Send>;
+/// A link, as its endpoint knows it.
+pub(super) trait Listed: Send + Sync {
+    /// Gives its counters, after calling `relist` on its listing.
+    fn read(&self, relist: &dyn Fn(&mut Listing)) -> Stats;
+
+    /// Closes it, waits up to `deadline` for the peer, and then for the teardown.
+    fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()>;
+}
 
 /// A link's side of its entry.
 #[derive(Default)]
@@ -34,19 +45,34 @@ impl Listing {
     }
 }
 
+struct Entry {
+    link: Arc<dyn Listed>,
+    device: usize,
+    /// What it has added to its device's sum.
+    counted: Stats,
+}
+
 #[derive(Default)]
 struct Totals {
-    /// Each with what it has added to the sum.
-    links: Slab<(Reader, Stats)>,
-    sum: Stats,
+    links: Slab<Entry>,
+    devices: Vec<(String, Stats)>,
 }
 
 impl Totals {
+    fn index_of(&mut self, device: &str) -> usize {
+        let known = self.devices.iter().position(|(name, _)| name == device);
+        known.unwrap_or_else(|| {
+            self.devices.push((device.to_owned(), Stats::default()));
+            self.devices.len() - 1
+        })
+    }
+
     fn refresh(&mut self, key: usize, relist: &dyn Fn(&mut Listing)) {
-        if let Some((read, counted)) = self.links.get_mut(key) {
-            self.sum.subtract(counted);
-            *counted = read(relist);
-            self.sum.add(counted);
+        if let Some(entry) = self.links.get_mut(key) {
+            let (_, sum) = &mut self.devices[entry.device];
+            sum.subtract(&entry.counted);
+            entry.counted = entry.link.read(relist);
+            sum.add(&entry.counted);
         }
     }
 }
@@ -59,9 +85,14 @@ pub(crate) struct Counters {
 
 impl Counters {
     /// Counts a link until the result is dropped, and keeps its last figures.
-    pub(super) fn add(self: &Arc<Self>, read: Reader) -> Counted {
+    pub(super) fn add(self: &Arc<Self>, device: &str, link: Arc<dyn Listed>) -> Counted {
         let mut totals = self.totals.lock();
-        let key = totals.links.insert((read, Stats::default()));
+        let (device, counted) = (totals.index_of(device), Stats::default());
+        let key = totals.links.insert(Entry {
+            link,
+            device,
+            counted,
+        });
         let entry = Some((key, self.stale.clone()));
         totals.refresh(key, &|listing| {
             *listing = Listing {
@@ -72,17 +103,29 @@ impl Counters {
         Counted(self.clone(), key)
     }
 
-    /// The sum over all links, past and present.
-    pub fn read(&self) -> Stats {
+    /// Counts something that no link does. The name is empty if it concerns no device.
+    pub fn count(&self, device: &str, change: impl FnOnce(&mut Stats)) {
+        let mut totals = self.totals.lock();
+        let index = totals.index_of(device);
+        change(&mut totals.devices[index].1);
+    }
+
+    /// For each device, the sum over all links, past and present.
+    pub fn read(&self) -> BTreeMap<String, Stats> {
         let mut totals = self.totals.lock();
         let stale = std::mem::take(&mut *self.stale.lock());
         for key in stale {
             totals.refresh(key, &|listing| listing.is_stale = false);
         }
-        Stats {
-            connections: totals.links.len() as u64,
-            ..totals.sum
-        }
+        totals.devices.iter().cloned().collect()
+    }
+
+    /// Closes all links at once, and waits for their teardown.
+    pub async fn shut_down_links(&self, deadline: Duration) {
+        let links: Vec<_> = (self.totals.lock().links.iter())
+            .map(|(_, entry)| entry.link.clone())
+            .collect();
+        join_all(links.iter().map(|link| link.shut_down(deadline))).await;
     }
 }
 
@@ -94,7 +137,8 @@ impl Drop for Counted {
         let mut totals = counters.totals.lock();
         totals.refresh(*key, &|listing| listing.entry = None);
         counters.stale.lock().remove(key);
-        let _link = totals.links.remove(*key);
+        let entry = totals.links.remove(*key);
+        totals.devices[entry.device].1.connections -= entry.counted.connections;
         drop(totals);
     }
 }

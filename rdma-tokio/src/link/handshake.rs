@@ -164,13 +164,7 @@ impl Handshake {
         );
         state.listener = listener;
         let monitor = self.queue_pair.attach(state);
-        let counted = monitor.clone();
-        self.counted = Some(self.counters.add(Box::new(move |relist| {
-            counted.inspect(|state| {
-                relist(&mut state.listing);
-                state.stats()
-            })
-        })));
+        self.counted = Some(self.counters.add(device, monitor.clone()));
         monitor.update(State::post_initial_receives)?;
         let link = Link {
             monitor,
@@ -180,6 +174,7 @@ impl Handshake {
                 local_addr: self.id().local_addr().unwrap_or(unknown),
                 peer_addr,
                 peer_data,
+                peer_credentials: self.id().peer_credentials(),
                 windows: self.queue_pair.windows.clone(),
                 adapter,
             }),

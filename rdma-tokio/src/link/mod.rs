@@ -2,6 +2,7 @@
 
 mod counters;
 mod handshake;
+mod lifecycle;
 mod lists;
 mod one_sided;
 mod params;
@@ -45,6 +46,7 @@ pub(crate) struct Details {
     pub local_addr: SocketAddr,
     pub peer_addr: SocketAddr,
     pub peer_data: Bytes,
+    pub peer_credentials: Option<crate::Credentials>,
     adapter: Arc<Adapter>,
     windows: Arc<Windows>,
 }
@@ -171,6 +173,24 @@ impl Link {
     ) -> Poll<Result<Option<Bytes>>> {
         self.monitor
             .poll_when(cx, ticket, Awaited::Message, |state, _| state.receive())
+    }
+
+    /// Waits for a message, and adds it and those behind it to `messages`, up to `limit` in all.
+    pub async fn recv_many(&self, messages: &mut Vec<Bytes>, limit: usize) -> Result<usize> {
+        let take = |state: &mut State, _| {
+            let (before, count) = (
+                messages.len(),
+                state.session.unread_messages().clamp(1, limit),
+            );
+            for _ in 0..count {
+                messages.extend(state.receive()?);
+            }
+            Ok(messages.len() - before)
+        };
+        match limit {
+            0 => Ok(0),
+            _ => self.monitor.when(Awaited::Message, take).await,
+        }
     }
 
     /// The next message, if it is here already.

@@ -41,6 +41,10 @@ pub(super) enum Awaited {
     Abandoned,
     /// The moment to tear the link down.
     Ending,
+    /// The peer's end of stream, or its drop.
+    PeerClosed,
+    /// The end of the teardown, which a failure only begins.
+    Released,
 }
 
 impl Condition for Awaited {
@@ -57,6 +61,8 @@ impl Condition for Awaited {
             Self::Transfer(id) => (7, id.ordinal),
             Self::Abandoned => (8, 0),
             Self::Ending => (9, 0),
+            Self::PeerClosed => (10, 0),
+            Self::Released => (11, 0),
         }
     }
 
@@ -251,6 +257,7 @@ impl State {
                 .map_or(0, |rdma| rdma.held_bytes() as u64),
             ..self.session.stats
         }
+        .with_failure(self.check_uncut().err().filter(|_| self.session.is_ready()))
     }
 }
 
@@ -280,6 +287,8 @@ impl Waitable for State {
                 return ALL
                     * usize::from(session.transfers.has_finished(id) || self.status.is_released());
             }
+            Awaited::PeerClosed => session.answered_end() || session.peer_stopped(),
+            Awaited::Released => return ALL * usize::from(self.status.is_released()),
             Awaited::Abandoned => session.is_abandoned(),
             Awaited::Ending => self.status.has_stopped() || session.is_finished(),
         };

@@ -110,3 +110,15 @@ fn is_taken(
     address.set_port(0);
     is_ambiguous && bind_one(resources, provider, address).is_ok()
 }
+
+/// The devices on which `ids` take requests now, adapters first. It can block.
+pub(super) fn served_devices(
+    resources: &Resources,
+    ids: &[CmId],
+    address: SocketAddr,
+) -> Vec<String> {
+    match address.ip().is_unspecified() {
+        true => resources.device_names(),
+        false => ids.iter().filter_map(|id| Some(id.device()?.0)).collect(),
+    }
+}

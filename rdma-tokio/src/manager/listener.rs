@@ -1,14 +1,20 @@
-use super::Requests;
+use super::{Requests, resources::Binding};
 use crate::{Connection, Error, Result, link::Link};
-use futures::Stream;
-use rdma_core::CmId;
-use std::{fmt, io, net::SocketAddr, sync::Arc};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use futures::{Stream, task::AtomicWaker};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    fmt, io,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    task::coop,
+};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
-
-/// A connection keeps its place in the backlog until it has been accepted.
-type Backlogged = Result<(Link, OwnedSemaphorePermit)>;
 
 /// Accepts connections, from [`Endpoint::listen`](crate::Endpoint::listen).
 ///
@@ -18,30 +24,96 @@ type Backlogged = Result<(Link, OwnedSemaphorePermit)>;
 pub struct Listener(Arc<Listening>);
 
 struct Listening {
-    _stop: DropGuard,
-    _ids: Vec<CmId>,
-    backlog: Mutex<(mpsc::UnboundedReceiver<Backlogged>, Option<Error>)>,
+    backlog: Arc<Backlog>,
+    binding: Arc<Binding>,
     address: SocketAddr,
+    devices: Vec<String>,
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        self.backlog.dropped.cancel();
+        self.binding.close();
+    }
+}
+
+/// The connections that wait to be accepted.
+struct Backlog {
+    /// A connection keeps its place until it has been accepted.
+    links: Mutex<VecDeque<(Link, OwnedSemaphorePermit)>>,
+    failure: std::sync::OnceLock<Error>,
+    acceptors: Notify,
+    poller: AtomicWaker,
+    dropped: CancellationToken,
+    shut_down: CancellationToken,
+}
+
+impl Backlog {
+    fn push(&self, link: Link, place: OwnedSemaphorePermit) {
+        self.links.lock().push_back((link, place));
+        self.acceptors.notify_one();
+        self.poller.wake();
+    }
+
+    fn fail(&self, cause: Error) {
+        self.failure.get_or_init(|| cause);
+        self.acceptors.notify_waiters();
+        self.poller.wake();
+    }
+
+    fn take(&self) -> Option<Result<Connection>> {
+        if self.shut_down.is_cancelled() {
+            return Some(Err(Error::shut_down()));
+        }
+        let next = self.links.lock().pop_front();
+        match next {
+            Some((link, _place)) => Some(Ok(Connection::new(link))),
+            None => self.failure.get().cloned().map(Err),
+        }
+    }
+}
+
+/// Tells the acceptors when the runtime drops the listener's task.
+struct Filling(Arc<Backlog>);
+
+impl Drop for Filling {
+    fn drop(&mut self) {
+        self.0.fail(Error::runtime_gone());
+    }
 }
 
 impl Listener {
-    pub(crate) fn start(mut requests: Requests) -> Self {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let (stop, resources) = (CancellationToken::new(), requests.resources.clone());
+    pub(crate) fn start(requests: Requests) -> Self {
+        let resources = requests.resources.clone();
+        let backlog = Arc::new(Backlog {
+            links: Mutex::default(),
+            failure: Default::default(),
+            acceptors: Notify::new(),
+            poller: AtomicWaker::new(),
+            dropped: CancellationToken::new(),
+            shut_down: resources.stop.clone(),
+        });
         let listening = Listening {
-            _stop: stop.clone().drop_guard(),
-            _ids: std::mem::take(&mut requests.ids),
-            backlog: Mutex::new((receiver, None)),
+            backlog: backlog.clone(),
+            binding: requests.binding.clone(),
             address: requests.local_addr(),
+            devices: requests.devices.clone(),
         };
-        let task = stop
-            .clone()
-            .run_until_cancelled_owned(accept_all(requests, sender, stop));
+        let task = (backlog.dropped.clone())
+            .run_until_cancelled_owned(accept_all(requests, Filling(backlog)));
         resources
             .blocking
             .runtime()
             .spawn(task.instrument(resources.span.clone()));
         Self(Arc::new(listening))
+    }
+
+    /// The devices that it served when it began to listen, adapters first. Check it where a host
+    /// must be reachable by RDMA: with no adapter, `listen` still succeeds, on `shm`.
+    ///
+    /// A listener with a wildcard address also serves the adapters that are added later.
+    pub fn devices(&self) -> &[String] {
+        &self.0.devices
     }
 
     /// The address, with the port that was picked.
@@ -52,17 +124,33 @@ impl Listener {
     /// The next connection.
     ///
     /// # Errors
-    /// Only if the listener is dead: every device that it listened on is gone, or the runtime is.
+    /// Only if the listener is dead: the device that has its address was removed (`NetworkDown`),
+    /// or the endpoint or the runtime has shut down. Its port is then free.
     ///
     /// # Cancel safety
     /// Dropping the future loses no connection.
     pub async fn accept(&self) -> Result<Connection> {
-        let (receiver, failure) = &mut *self.0.backlog.lock().await;
-        match receiver.recv().await {
-            Some(Ok((link, _place))) => Ok(Connection::new(link)),
-            Some(Err(error)) => Err(failure.insert(error).clone()),
-            None => Err(failure.clone().unwrap_or_else(Error::runtime_gone)),
+        let backlog = &self.0.backlog;
+        coop::consume_budget().await;
+        loop {
+            let mut changed = std::pin::pin!(backlog.acceptors.notified());
+            changed.as_mut().enable();
+            match backlog.take() {
+                Some(outcome) => return outcome,
+                None => changed.await,
+            }
         }
+    }
+
+    /// The polling form of [`accept`](Self::accept). Only the waker of the latest call is woken.
+    ///
+    /// # Errors
+    /// As for `accept`.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        let (backlog, budget) = (&self.0.backlog, ready!(coop::poll_proceed(cx)));
+        backlog.poller.register(cx.waker());
+        let outcome = backlog.take().inspect(|_| budget.made_progress());
+        outcome.map_or(Poll::Pending, Poll::Ready)
     }
 
     /// The outcomes of [`accept`](Self::accept), ending after an error. The stream keeps the
@@ -85,28 +173,24 @@ impl fmt::Debug for Listener {
     }
 }
 
-async fn accept_all(
-    mut requests: Requests,
-    backlog: mpsc::UnboundedSender<Backlogged>,
-    stop: CancellationToken,
-) {
+async fn accept_all(mut requests: Requests, filling: Filling) {
     let places = Arc::new(Semaphore::new(requests.resources.config.backlog as usize));
     loop {
         let request = match requests.next().await {
             Ok(request) => request,
-            Err(error) => return drop(backlog.send(Err(error))),
+            Err(error) => return filling.0.fail(error),
         };
         let Ok(place) = places.clone().try_acquire_owned() else {
             // The peer tries again, unless it is gone.
             let _ = request.reject_as_busy().await;
             continue;
         };
-        let (backlog, stop) = (backlog.clone(), stop.clone());
+        let backlog = filling.0.clone();
         let handshake = async move {
             tokio::select! {
-                () = backlog.closed() => {}
-                accepted = request.accept_link(&[], Some(stop)) => match accepted {
-                    Ok(link) => drop(backlog.send(Ok((link, place)))),
+                () = backlog.dropped.cancelled() => {}
+                accepted = request.accept_link(&[], Some(backlog.dropped.clone())) => match accepted {
+                    Ok(link) => backlog.push(link, place),
                     Err(error) => log_failed_handshake(&error),
                 },
             }

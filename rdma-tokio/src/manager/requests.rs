@@ -1,13 +1,17 @@
 //! The acceptor's side of the handshake.
 
 use super::{
-    MAX_ACCEPT_DATA, MAX_REJECT_DATA, Resources, bind::bind, check_user_data, path::adapter_of,
+    MAX_ACCEPT_DATA, MAX_REJECT_DATA, Resources,
+    bind::{bind, served_devices},
+    check_user_data,
+    path::adapter_of,
+    resources::Binding,
 };
 use crate::{
-    Connection, Error, Result,
-    link::{Handshake, Link},
+    Connection, Credentials, Error, Result,
+    link::{Counters, Handshake, Link},
     protocol::{Role, Terms, handshake::Refusal},
-    queue_pair::{Path, unexpected},
+    queue_pair::Path,
     reactor::{CmEvents, CmStep, DropInBackground},
 };
 use bytes::Bytes;
@@ -17,10 +21,11 @@ use std::{
     future::poll_fn,
     io,
     net::SocketAddr,
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tracing::Instrument;
 
 /// A listener whose owner decides on each request, from
@@ -49,7 +54,9 @@ use tracing::Instrument;
 /// ```
 pub struct Requests {
     /// Dropped in place, so that the port is free when the drop returns.
-    pub(super) ids: Vec<CmId>,
+    pub(super) binding: Arc<Binding>,
+    pub(super) devices: Vec<String>,
+    stopped: Pin<Box<WaitForCancellationFutureOwned>>,
     events: Vec<CmEvents>,
     address: SocketAddr,
     /// Why the latest of `events` ended.
@@ -68,7 +75,9 @@ impl Requests {
             } = bind(&resources, address)?;
             tracing::debug!(%address, providers = ids.len(), "listening");
             Ok(Self {
-                ids,
+                devices: served_devices(&resources, &ids, address),
+                binding: resources.hold(ids)?,
+                stopped: Box::pin(resources.stop.clone().cancelled_owned()),
                 events,
                 address,
                 failure: None,
@@ -83,10 +92,16 @@ impl Requests {
         self.address
     }
 
+    /// The devices that it served when it began to listen; see
+    /// [`Listener::devices`](crate::Listener::devices).
+    pub fn devices(&self) -> &[String] {
+        &self.devices
+    }
+
     /// The next request. Those that are not of this protocol are rejected and never show up here.
     ///
     /// # Errors
-    /// If every device that it listened on is gone.
+    /// If the listener is dead, as for [`Listener::accept`](crate::Listener::accept).
     ///
     /// # Cancel safety
     /// Dropping the future loses no request.
@@ -94,13 +109,14 @@ impl Requests {
         loop {
             let (id, events, offer) = poll_fn(|cx| self.poll_request(cx)).await?;
             let peer_addr = id.peer_addr().unwrap_or(self.address);
-            let allowed = id
-                .device()
-                .is_some_and(|(name, port)| self.resources.allows(&name, port));
-            let pending = self
-                .resources
-                .blocking
-                .guard(Unanswered(Some((id, events))));
+            let (device, port) = id.device().unwrap_or_default();
+            let allowed = !device.is_empty() && self.resources.allows(&device, port);
+            let peer_credentials = id.peer_credentials();
+            let pending = self.resources.blocking.guard(Unanswered {
+                request: Some((id, events)),
+                device,
+                counters: self.resources.counters.clone(),
+            });
             let refusal = match Terms::decode(&offer.private_data) {
                 Ok(_) if !allowed => Refusal::WrongDevice,
                 Ok((mut terms, data)) => {
@@ -114,6 +130,7 @@ impl Requests {
                         terms,
                         data,
                         peer_addr,
+                        peer_credentials,
                         resources,
                     });
                 }
@@ -131,6 +148,9 @@ impl Requests {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(CmId, CmEvents, Offer)>> {
+        if !self.events.is_empty() && self.stopped.as_mut().poll(cx).is_ready() {
+            self.fail(Error::shut_down());
+        }
         let mut index = 0;
         while let Some(events) = self.events.get_mut(index) {
             self.failure = Some(match events.poll_next(cx) {
@@ -139,8 +159,13 @@ impl Requests {
                     self.events.rotate_left(index + 1);
                     return Poll::Ready(Ok((id, events, offer)));
                 }
-                Poll::Ready(Ok(CmStep::Other(gone @ CmEventKind::DeviceRemoved))) => {
-                    unexpected(gone)
+                // Only an id with a device's own address is told. Going on with the other providers
+                // would hide that the address is no longer served, even once the device is back.
+                Poll::Ready(Ok(CmStep::Other(CmEventKind::DeviceRemoved))) => {
+                    let device = self.devices.first().map_or("", String::as_str);
+                    let message = format!("the device {device} was removed");
+                    self.fail(Error::new(io::ErrorKind::NetworkDown, message));
+                    break;
                 }
                 Poll::Ready(Ok(CmStep::Other(_))) => continue,
                 Poll::Ready(Err(error)) => error,
@@ -156,6 +181,12 @@ impl Requests {
             |cause: &Error| cause.context(format_args!("cannot listen on {}", self.address));
         failure.map_or(Poll::Pending, |cause| Poll::Ready(Err(context(cause))))
     }
+
+    fn fail(&mut self, cause: Error) {
+        self.binding.close();
+        self.events.clear();
+        self.failure = Some(cause);
+    }
 }
 
 impl fmt::Debug for Requests {
@@ -167,20 +198,33 @@ impl fmt::Debug for Requests {
 type Pending = DropInBackground<Unanswered>;
 
 /// A bare id that is dropped gives no reason, which the peer takes for another protocol.
-struct Unanswered(Option<(CmId, CmEvents)>);
+struct Unanswered {
+    request: Option<(CmId, CmEvents)>,
+    device: String,
+    counters: Arc<Counters>,
+}
 
 impl Unanswered {
     fn take(mut self) -> (CmId, CmEvents) {
-        self.0.take().expect("only consuming methods take the id")
+        self.request
+            .take()
+            .expect("only consuming methods take the id")
+    }
+
+    fn reject(&mut self, data: &[u8]) -> Result<()> {
+        let Some((id, _events)) = self.request.take() else {
+            return Ok(());
+        };
+        self.counters
+            .count(&self.device, |stats| stats.rejections += 1);
+        Ok(id.reject(data)?)
     }
 }
 
 impl Drop for Unanswered {
     fn drop(&mut self) {
-        if let Some((id, _)) = &self.0 {
-            // The peer may be gone already.
-            let _ = id.reject(&Refusal::Application.encode(&[]));
-        }
+        // The peer may be gone already.
+        let _ = self.reject(&Refusal::Application.encode(&[]));
     }
 }
 
@@ -190,6 +234,7 @@ pub struct Request {
     terms: Terms,
     data: Bytes,
     peer_addr: SocketAddr,
+    peer_credentials: Option<Credentials>,
     resources: Arc<Resources>,
 }
 
@@ -197,6 +242,11 @@ impl Request {
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.peer_addr
+    }
+
+    /// The user, group and process of the peer, on `shm`. Other devices do not tell.
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.peer_credentials
     }
 
     /// What the peer passed to [`Endpoint::connect_with`](crate::Endpoint::connect_with).
@@ -224,6 +274,7 @@ impl Request {
         listener: Option<CancellationToken>,
     ) -> Result<Link> {
         let (peer_addr, span) = (self.peer_addr, self.resources.span.clone());
+        let (counters, device) = (self.resources.counters.clone(), self.pending.device.clone());
         let deadline = self.resources.config.connect_timeout;
         let accepted =
             tokio::time::timeout(deadline, self.handshake(data, listener).instrument(span)).await;
@@ -232,7 +283,12 @@ impl Request {
             Err(Error::new(io::ErrorKind::TimedOut, message))
         };
         let context = |error: Error| error.context(format_args!("cannot accept {peer_addr}"));
-        accepted.unwrap_or_else(unfinished).map_err(context)
+        let accepted = accepted.unwrap_or_else(unfinished);
+        counters.count(&device, |stats| match accepted {
+            Ok(_) => stats.accepts += 1,
+            Err(_) => stats.accept_failures += 1,
+        });
+        accepted.map_err(context)
     }
 
     async fn handshake(self, data: &[u8], listener: Option<CancellationToken>) -> Result<Link> {
@@ -306,6 +362,6 @@ async fn refuse(
     let data = reason.encode(data);
     resources
         .blocking
-        .run(move || Ok(pending.into_inner().take().0.reject(&data)?))
+        .run(move || pending.into_inner().reject(&data))
         .await
 }

@@ -1,7 +1,7 @@
 //! What the connections, listeners and raw queue pairs of one endpoint share.
 
 use crate::{
-    Config, Error, Result,
+    Config, Error, Result, Stats,
     adapter::{Adapter, NamedEvent},
     link::Counters,
     memory::Backings,
@@ -11,15 +11,26 @@ use crate::{
 use parking_lot::Mutex;
 use rdma_core::Provider;
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io,
     net::SocketAddr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak, atomic::Ordering},
 };
 use tokio::{net::ToSocketAddrs, runtime::Handle, sync::broadcast};
+use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
 const UNREAD_DEVICE_EVENTS: usize = 1024;
+
+/// What holds a listener's port.
+pub(super) struct Binding(Mutex<Option<Box<dyn Send>>>);
+
+impl Binding {
+    /// The port is free when this returns.
+    pub fn close(&self) {
+        *self.0.lock() = None;
+    }
+}
 
 pub(crate) struct Resources {
     pub config: Arc<Config>,
@@ -28,6 +39,11 @@ pub(crate) struct Resources {
     pub backings: Arc<Backings>,
     pub events: broadcast::Sender<NamedEvent>,
     pub span: Span,
+    /// Cancelled when the endpoint shuts down.
+    pub stop: CancellationToken,
+    bindings: Mutex<Vec<Weak<Binding>>>,
+    /// Held while a shutdown releases the devices.
+    releasing: Mutex<()>,
     providers: OnceLock<Vec<Provider>>,
     adapters: Mutex<HashMap<String, Arc<Adapter>>>,
     routers: Mutex<HashMap<String, Arc<CmRouter>>>,
@@ -43,6 +59,9 @@ impl Resources {
             counters: Arc::default(),
             backings: Arc::default(),
             events: broadcast::Sender::new(UNREAD_DEVICE_EVENTS),
+            stop: CancellationToken::new(),
+            bindings: Mutex::default(),
+            releasing: Mutex::default(),
             providers: OnceLock::new(),
             adapters: Mutex::default(),
             routers: Mutex::default(),
@@ -90,28 +109,113 @@ impl Resources {
 
     /// Opens a device at its first use, and again after it has failed. It can block.
     pub fn adapter(&self, name: &str) -> Result<Arc<Adapter>> {
-        let usable = |adapter: &&Arc<Adapter>| !adapter.has_failed();
-        if let Some(adapter) = self.adapters.lock().get(name).filter(usable) {
-            return Ok(adapter.clone());
+        let known = self.adapters.lock().get(name).cloned();
+        let adapter = match known.filter(|adapter| !adapter.has_failed()) {
+            Some(adapter) => adapter,
+            None => self.open(name)?,
+        };
+        self.check_running()?;
+        if let Err(error) = adapter.watch_for_removal(|| self.router(adapter.device().provider())) {
+            tracing::debug!(device = name, %error, "the device's removal may go unnoticed");
         }
+        Ok(adapter)
+    }
+
+    fn open(&self, name: &str) -> Result<Arc<Adapter>> {
         let opened = Adapter::open(
             name,
             self.config.clone(),
             self.blocking.clone(),
             self.backings.clone(),
             self.events.clone(),
-        );
-        let opened = Arc::new(opened?);
+        )?;
         let mut adapters = self.adapters.lock();
-        let adapter = adapters.get(name).filter(usable).unwrap_or(&opened).clone();
-        let _replaced = adapters.insert(name.to_owned(), adapter.clone());
+        self.check_running()?;
+        if let Some(rival) = adapters.get(name).filter(|rival| !rival.has_failed()) {
+            return Ok(rival.clone());
+        }
+        let replaced = adapters.insert(name.to_owned(), opened.clone());
+        replaced.iter().for_each(|old| self.keep_counters(old));
         drop(adapters);
-        Ok(adapter)
+        Ok(opened)
+    }
+
+    /// Adds what an adapter has counted to its device's figures, under the lock that it leaves.
+    fn keep_counters(&self, adapter: &Adapter) {
+        let mut last = Stats::default();
+        adapter.queues.add_stats(None, &mut last);
+        self.counters.count(adapter.device().name(), |stats| {
+            stats.completions += last.completions;
+            stats.wakeups += last.wakeups;
+        });
+    }
+
+    /// The figures of each device that has been used, and under an empty name those of none.
+    pub fn stats(&self) -> BTreeMap<String, Stats> {
+        let adapters = self.adapters.lock();
+        let mut all = self.counters.read();
+        all.values_mut().for_each(|stats| stats.pinned_bytes = 0);
+        for adapter in adapters.values() {
+            let stats = all.entry(adapter.device().name().to_owned()).or_default();
+            let foreign = adapter.pool.foreign_bytes().load(Ordering::Relaxed) as u64;
+            adapter.queues.add_stats(None, stats);
+            stats.registered_bytes += foreign;
+            stats.pinned_bytes += foreign + adapter.pool.registered_bytes() as u64;
+        }
+        all
+    }
+
+    pub fn check_running(&self) -> Result<()> {
+        match self.stop.is_cancelled() {
+            true => Err(Error::shut_down()),
+            false => Ok(()),
+        }
+    }
+
+    /// Keeps what a listener has bound, until it is closed or the endpoint shuts down.
+    pub(super) fn hold(&self, bound: impl Send + 'static) -> Result<Arc<Binding>> {
+        let binding = Arc::new(Binding(Mutex::new(Some(Box::new(bound)))));
+        let mut bindings = self.bindings.lock();
+        self.check_running()?;
+        bindings.retain(|binding| binding.strong_count() > 0);
+        bindings.push(Arc::downgrade(&binding));
+        Ok(binding)
+    }
+
+    /// Follows the cancellation of `stop`. Every step may be repeated, so a second caller waits for the same things.
+    pub async fn shut_down(self: Arc<Self>) -> Result<()> {
+        let bindings = self.bindings.lock().clone();
+        let unbind = move || {
+            bindings
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|binding| binding.close());
+            Ok(())
+        };
+        self.blocking.run(unbind).await?;
+        self.counters
+            .shut_down_links(self.config.close_timeout)
+            .await;
+        let this = self.clone();
+        let release = move || {
+            let _releasing = this.releasing.lock();
+            for adapter in this.adapters() {
+                adapter.queues.fail(None, &Error::shut_down());
+                adapter.deregister_unused();
+                let mut adapters = this.adapters.lock();
+                adapters.retain(|_, other| !Arc::ptr_eq(other, &adapter));
+                this.keep_counters(&adapter);
+            }
+            let _routers = std::mem::take(&mut *this.routers.lock());
+            Ok(())
+        };
+        self.blocking.run(release).await
     }
 
     /// Opens a provider's connection manager at its first use. It can block.
     pub fn router(&self, provider: &Provider) -> Result<Arc<CmRouter>> {
         let mut routers = self.routers.lock();
+        self.check_running()?;
         if let Some(router) = routers
             .get(provider.name())
             .filter(|router| !router.has_failed())
@@ -135,7 +239,8 @@ impl Resources {
             .map_err(|cause| Error::io("resolve the address (host:port)", cause))?;
         let mut failure = Error::new(io::ErrorKind::InvalidInput, "the name has no address");
         for (index, address) in found.into_iter().enumerate() {
-            match attempt(address).instrument(self.span.clone()).await {
+            let attempt = attempt(address).instrument(self.span.clone());
+            match (self.stop.run_until_cancelled(attempt).await).ok_or_else(Error::shut_down)? {
                 Ok(success) => return Ok(success),
                 // A listener's own answer says more than the silence of the name's other addresses.
                 Err(error) if error.rejection().is_some() => return Err(error),

@@ -67,6 +67,19 @@ impl Backings {
         Ok(backing)
     }
 
+    /// Ends the registrations with a pool whose device takes no more requests. Those that a share
+    /// or a grant holds end with that. It can block.
+    pub fn forget(&self, pool: &Pool) {
+        let all: Vec<_> = (self.0.read().all.values())
+            .map(|(_, backing)| backing.clone())
+            .collect();
+        for backing in all.iter().filter_map(Weak::upgrade) {
+            let _forgotten: Vec<_> = (backing.whole.lock())
+                .extract_if(.., |(id, _)| *id == pool.id())
+                .collect();
+        }
+    }
+
     /// A backing that holds all of `bytes`.
     #[inline]
     pub fn find(&self, bytes: &[u8]) -> Option<Arc<Backing>> {

@@ -48,9 +48,9 @@ impl QueuePair {
         receives: Option<&SharedReceiveQueue>,
         reservation: Reservation,
     ) -> Result<Self> {
-        let completions = reservation.queue().completion_queue();
+        let completions = reservation.queue().completion_queue()?;
         let handle =
-            rdma_core::QueuePair::new(&adapter.domain, kind, completions, receives, capacity)?;
+            rdma_core::QueuePair::new(&adapter.domain, kind, &completions, receives, capacity)?;
         Ok(Self {
             objects: Some((Arc::new(handle), reservation)),
             id: None,

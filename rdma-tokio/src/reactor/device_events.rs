@@ -4,18 +4,18 @@ use super::source;
 use crate::Result;
 use rdma_core::{Device, DeviceEvent};
 use tokio::runtime::Handle;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 
-/// Calls `handle` for each event until the guard is dropped. A device that can no longer be read
+/// Calls `handle` for each event until `stop` is cancelled. A device that can no longer be read
 /// has been removed, which counts as fatal.
 pub(crate) fn watch_device(
     runtime: &Handle,
     device: Device,
+    stop: CancellationToken,
     handle: impl Fn(DeviceEvent) + Send + 'static,
-) -> Result<DropGuard> {
+) -> Result<()> {
     let source = source::register(runtime, device)?;
-    let stop = CancellationToken::new();
-    runtime.spawn(stop.clone().run_until_cancelled_owned(async move {
+    runtime.spawn(stop.run_until_cancelled_owned(async move {
         loop {
             match source::next_event(&source, Device::next_event).await {
                 Ok(event) => handle(event),
@@ -26,5 +26,5 @@ pub(crate) fn watch_device(
             }
         }
     }));
-    Ok(stop.drop_guard())
+    Ok(())
 }

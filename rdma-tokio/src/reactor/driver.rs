@@ -2,7 +2,7 @@
 
 use super::{
     SharedCq,
-    imports::{AsyncFd, CompletionChannel, Handle, is_single_threaded, yield_now},
+    imports::{AsyncFd, CompletionChannel, CompletionQueue, Handle, is_single_threaded, yield_now},
     pacing::SpinPolicy,
     source::{self, Source},
 };
@@ -23,6 +23,7 @@ pub(super) fn spawn(
 ) -> Result<()> {
     let channel = source::register(runtime, channel)?;
     let mut driver = Driver {
+        completions: queue.completion_queue()?,
         queue,
         channel,
         armed: false,
@@ -44,6 +45,7 @@ type Forever = Result<std::convert::Infallible>;
 
 struct Driver {
     queue: Arc<SharedCq>,
+    completions: CompletionQueue,
     channel: AsyncFd<Source<CompletionChannel>>,
     /// An event has been asked for and not yet read.
     armed: bool,
@@ -135,7 +137,7 @@ impl Driver {
     async fn arm_and_drain(&mut self) -> Result<()> {
         let mut has_worked = self.attend()?;
         if !self.armed {
-            self.queue.completion_queue().arm()?;
+            self.completions.arm()?;
             self.armed = true;
         }
         while self.queue.poll().more || has_worked {

@@ -9,7 +9,7 @@ use super::{
     pacing::Pacer,
     slots::{Slot, Slots},
 };
-use crate::Error;
+use crate::{Error, Result};
 use rdma_core::Completion;
 use std::{
     collections::{HashSet, VecDeque},
@@ -39,6 +39,8 @@ pub(crate) trait Handler: Send + Sync {
 }
 
 struct Routing {
+    /// Until the last owner has left. Their monitors may live on, and must not hold the device.
+    queue: Option<CompletionQueue>,
     slots: Slots<Arc<dyn Handler>>,
     batch: [Completion; BATCH],
     /// The owners whose long work has been left to the driver, so that each is queued once.
@@ -55,7 +57,7 @@ pub(super) struct Polled {
 }
 
 pub(crate) struct SharedCq {
-    queue: CompletionQueue,
+    capacity: u32,
     routing: Mutex<Routing>,
     deferred: Mutex<VecDeque<Slot>>,
     has_deferred: AtomicBool,
@@ -72,8 +74,9 @@ impl SharedCq {
     pub(super) fn new(queue: CompletionQueue) -> Self {
         let batch = [Completion::default(); BATCH];
         Self {
-            queue,
+            capacity: queue.capacity(),
             routing: Mutex::new(Routing {
+                queue: Some(queue),
                 slots: Slots::new(),
                 batch,
                 left_to_driver: HashSet::new(),
@@ -88,8 +91,19 @@ impl SharedCq {
         }
     }
 
-    pub fn completion_queue(&self) -> &CompletionQueue {
-        &self.queue
+    pub fn completion_queue(&self) -> Result<CompletionQueue> {
+        self.routing.lock().queue.clone().ok_or_else(closed)
+    }
+
+    /// The entries that the device granted.
+    pub(super) fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// Ends the driver and gives up the device's queue, once no owner is left.
+    pub(super) fn close(&self) {
+        let _queue = self.routing.lock().queue.take();
+        self.fail(closed());
     }
 
     /// Completions polled so far.
@@ -118,7 +132,7 @@ impl SharedCq {
 
     /// Dispatches every completion that is in the queue now, and leaves long work to the driver.
     pub fn drain(&self) {
-        for _ in 0..=self.queue.capacity() as usize / BATCH {
+        for _ in 0..=self.capacity as usize / BATCH {
             if !self.dispatch(self.routing.lock(), false).more {
                 break;
             }
@@ -154,7 +168,8 @@ impl SharedCq {
 
     #[inline]
     fn dispatch(&self, mut routing: impl DerefMut<Target = Routing>, may_resume: bool) -> Polled {
-        let count = match self.queue.poll(&mut routing.batch) {
+        let Routing { queue, batch, .. } = &mut *routing;
+        let count = match queue.as_ref().map_or(Ok(0), |queue| queue.poll(batch)) {
             Ok(0) => return Polled::default(),
             Ok(count) => count,
             Err(error) => {
@@ -171,6 +186,7 @@ impl SharedCq {
             slots,
             batch,
             left_to_driver,
+            ..
         } = &mut *routing;
         for run in batch[..count].chunk_by(|a, b| Slot::of(a.id) == Slot::of(b.id)) {
             let slot = Slot::of(run[0].id);
@@ -263,4 +279,11 @@ impl SharedCq {
         // The owner's destructor runs after unlocking.
         let _owner = self.routing.lock().slots.release(slot);
     }
+}
+
+pub(super) fn closed() -> Error {
+    Error::new(
+        std::io::ErrorKind::NotConnected,
+        "the completion queue is closed",
+    )
 }

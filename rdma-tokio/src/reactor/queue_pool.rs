@@ -1,7 +1,7 @@
 //! Admission to a device's completion queues. Every owner reserves its worst case before its queue
 //! pair exists, so no queue can overrun, and none is ever resized.
 
-use super::{Handler, SharedCq, Slot, driver};
+use super::{Handler, SharedCq, Slot, driver, queue::closed};
 use crate::{Error, Result, Stats, WaitMode};
 use parking_lot::Mutex;
 use rdma_core::{CompletionChannel, CompletionQueue, Device};
@@ -25,6 +25,7 @@ pub(crate) struct QueueSettings {
 
 struct OpenQueue {
     queue: Arc<SharedCq>,
+    id: u64,
     entries: u32,
     reserved: u32,
     owners: u32,
@@ -50,6 +51,28 @@ struct Queues {
     opened: u32,
     /// The counters of queues that have been closed.
     closed: Stats,
+    /// Why no more are opened.
+    failure: Option<Error>,
+}
+
+impl Queues {
+    /// Takes out the queues that have no owner and no future, for the caller to close after
+    /// unlocking. One is kept, so that a client that reconnects does not create one each time.
+    fn take_unwanted(&mut self) -> Vec<Arc<SharedCq>> {
+        let (mut unwanted, mut left) = (Vec::new(), self.open.len());
+        self.open.retain(|open| {
+            let is_wanted = open.owners > 0
+                || (left == 1 && !open.is_dedicated && open.queue.failure().is_none());
+            if !is_wanted {
+                left -= 1;
+                self.closed.wakeups += open.queue.wakeups();
+                self.closed.completions += open.queue.completions();
+                unwanted.push(open.queue.clone());
+            }
+            is_wanted
+        });
+        unwanted
+    }
 }
 
 pub(crate) struct QueuePool {
@@ -156,7 +179,7 @@ impl QueuePool {
                 created => break created?,
             }
         };
-        let (device, granted) = (self.device.name(), queue.capacity());
+        let (device, id, granted) = (self.device.name(), queue.id(), queue.capacity());
         tracing::debug!(
             device,
             requested = entries,
@@ -172,9 +195,15 @@ impl QueuePool {
         } = self.settings;
         driver::spawn(&self.runtime, channel, queue.clone(), wait_mode, spin_time)?;
         let mut queues = self.queues.lock();
+        if let Some(failure) = queues.failure.clone() {
+            drop(queues);
+            queue.close();
+            return Err(failure);
+        }
         queues.opened = queues.opened.wrapping_add(1);
         queues.open.push(OpenQueue {
             queue: queue.clone(),
+            id,
             entries,
             reserved,
             owners: 1,
@@ -185,41 +214,27 @@ impl QueuePool {
 
     fn release(&self, queue: &Arc<SharedCq>, entries: u32) {
         let mut queues = self.queues.lock();
-        let Some(index) = queues
-            .open
-            .iter()
-            .position(|open| Arc::ptr_eq(&open.queue, queue))
-        else {
-            return;
-        };
-        // One queue is kept, so that a client that reconnects does not create one each time.
-        let spare = queues.open.len() > 1 || queue.failure().is_some();
-        let open = &mut queues.open[index];
-        open.owners -= 1;
-        open.reserved -= entries;
-        if open.owners == 0 && (spare || open.is_dedicated) {
-            queues.open.swap_remove(index);
-            queues.closed.wakeups += queue.wakeups();
-            queues.closed.completions += queue.completions();
-            drop(queues);
-            queue.fail(closed());
+        if let Some(open) = (queues.open.iter_mut()).find(|open| Arc::ptr_eq(&open.queue, queue)) {
+            open.owners -= 1;
+            open.reserved -= entries;
         }
+        let unwanted = queues.take_unwanted();
+        drop(queues);
+        unwanted.iter().for_each(|queue| queue.close());
     }
 
-    /// Fails the queue with this id, or all of them.
+    /// Fails the queue with this id, or all of them for good. Each closes with its last owner.
     pub fn fail(&self, id: Option<u64>, error: &Error) {
-        let open: Vec<_> = self
-            .queues
-            .lock()
-            .open
-            .iter()
-            .map(|open| open.queue.clone())
-            .collect();
-        for queue in open {
-            if id.is_none_or(|id| id == queue.completion_queue().id()) {
-                queue.fail(error.clone());
-            }
+        let mut queues = self.queues.lock();
+        if id.is_none() {
+            queues.failure.get_or_insert_with(|| error.clone());
         }
+        let named = (queues.open.iter()).filter(|open| id.is_none_or(|id| id == open.id));
+        let named: Vec<_> = named.map(|open| open.queue.clone()).collect();
+        drop(queues);
+        named.iter().for_each(|queue| queue.fail(error.clone()));
+        let unwanted = self.queues.lock().take_unwanted();
+        unwanted.iter().for_each(|queue| queue.close());
     }
 
     /// Adds the figures of one queue, or of all.
@@ -232,7 +247,7 @@ impl QueuePool {
             if only.is_none_or(|only| Arc::ptr_eq(only, &open.queue)) {
                 stats.completion_queues += 1;
                 stats.cq_entries_requested += u64::from(open.entries);
-                stats.cq_entries_granted += u64::from(open.queue.completion_queue().capacity());
+                stats.cq_entries_granted += u64::from(open.queue.capacity());
                 stats.cq_entries_reserved += u64::from(open.reserved);
                 stats.wakeups += open.queue.wakeups();
                 stats.completions += open.queue.completions();
@@ -245,10 +260,6 @@ impl Drop for QueuePool {
     fn drop(&mut self) {
         self.fail(None, &closed());
     }
-}
-
-fn closed() -> Error {
-    Error::new(ErrorKind::NotConnected, "the completion queue is closed")
 }
 
 /// A slot and room on a completion queue. Drop it after destroying the queue pair, and not under

@@ -8,7 +8,7 @@ use std::task::Waker;
 
 /// From [`Waitable::admits`]: the condition holds for everybody who waits for it.
 pub(crate) const ALL: usize = usize::MAX;
-const LINES: usize = 10;
+const LINES: usize = 12;
 const NOBODY: u32 = u32::MAX;
 
 /// Something to wait for.

@@ -85,7 +85,9 @@ async fn a_request_costs_nothing_until_it_is_accepted() {
         ok(request.reject(b"")).await;
     });
     assert_fails(refused, ErrorKind::ConnectionRefused, &[]);
-    assert_eq!(server.stats(), Stats::default());
+    let mut rejected = Stats::default();
+    rejected.rejections = 1;
+    assert_eq!(server.stats(), rejected);
 }
 
 #[tokio::test]

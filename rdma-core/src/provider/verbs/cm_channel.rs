@@ -8,6 +8,7 @@ use super::{
     nodes,
     outcome::{created, got_event, returned},
     quirks::Quirks,
+    removal,
     resolution::Resolution,
     sys::*,
     zero_guid,
@@ -21,9 +22,8 @@ use libc::c_int;
 use parking_lot::Mutex;
 use std::{
     collections::HashMap,
-    fs::File,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd},
     ptr::{NonNull, null_mut},
     sync::Arc,
 };
@@ -158,9 +158,11 @@ impl CmChannel {
             }
             RDMA_CM_EVENT_DISCONNECTED => Disconnected,
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                // librdmacm closes its own context only in `rdma_get_devices`, which opens every
+                // other device and fails when there is none.
                 // SAFETY: librdmacm keeps the context of an id open.
-                if let Some(Err(error)) = unsafe { context.as_ref() }.map(let_go) {
-                    tracing::warn!(%error, "the device's removal waits for this process to end");
+                if let Some(context) = unsafe { context.as_ref() } {
+                    removal::let_go(removal::descriptors(context));
                 }
                 DeviceRemoved
             }
@@ -232,20 +234,6 @@ impl Drop for CmChannel {
         // SAFETY: every id keeps the channel alive, so none is left.
         unsafe { (self.library.cm).rdma_destroy_event_channel(self.pointer.as_ptr()) }
     }
-}
-
-/// Takes the files out of librdmacm's own context of a removed device, since the removal of a
-/// software device waits for them. The library closes that context only in `rdma_get_devices`, which
-/// opens every other device and fails when there is none. The numbers stay its to close.
-fn let_go(context: &ibv_context) -> io::Result<()> {
-    // Read-only, so that commands fail.
-    let nothing = File::open("/dev/null")?;
-    for descriptor in [context.cmd_fd, context.async_fd] {
-        // SAFETY: the descriptor stays open, and the device behind it was of no more use.
-        let replace = || unsafe { libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
-        returned(|| replace().min(0))?;
-    }
-    Ok(())
 }
 
 /// # Safety

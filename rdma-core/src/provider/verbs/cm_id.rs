@@ -162,6 +162,16 @@ impl CmId {
 }
 
 impl CmIdOps for CmId {
+    fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        check_served(address)?;
+        let (cm, id) = (&self.library.cm, self.handle.get());
+        let address = SockaddrStorage::from(address);
+        let _fields = self.ids.waiting.lock();
+        // SAFETY: the id is alive, and the address is only read.
+        returned(|| unsafe { cm.rdma_bind_addr(id, address.as_ptr().cast_mut()) })
+            .map_err(no_device)
+    }
+
     fn listen(&self, address: SocketAddr, backlog: u32) -> io::Result<()> {
         let specific = !address.ip().is_unspecified();
         if specific {

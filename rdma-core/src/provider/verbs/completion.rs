@@ -39,14 +39,20 @@ impl Channel {
     pub(super) fn new(context: &Arc<Context>) -> io::Result<Self> {
         let verbs = context.verbs();
         // SAFETY: the context is open, and the new channel is ours.
-        let handle = unsafe {
+        let handle = context.removal.create_queue(|| unsafe {
             let create = || verbs.ibv_create_comp_channel(context.handle.get());
             Handle::create(create, verbs.ibv_destroy_comp_channel)
-        }?;
+        })?;
         let context = context.clone();
         let channel = Self { handle, context };
         set_nonblocking(channel.as_fd())?;
         Ok(channel)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.context.removal.destroy_queue(&mut self.handle);
     }
 }
 

@@ -6,6 +6,7 @@ use super::{
     nodes,
     outcome::{returned, unsupported},
     quirks::{Overrides, Quirks},
+    removal::Removal,
     sys::*,
     zero_guid,
 };
@@ -25,8 +26,8 @@ const LONGEST_COPIED: u32 = 4095;
 
 #[derive(Debug)]
 pub(super) struct Context {
-    /// Declared first, because it is destroyed before the context.
-    _spacer: Option<Handle<ibv_cq>>,
+    /// Declared first, because it has a queue that is destroyed before the context.
+    pub(super) removal: Removal,
     pub(super) handle: Handle<ibv_context>,
     pub(super) library: &'static Library,
     pub(super) name: String,
@@ -85,7 +86,8 @@ impl Context {
             Handle::create(create, verbs.ibv_destroy_cq)
         });
         let context = Self {
-            _spacer: spacer.transpose()?,
+            // SAFETY: the context is open.
+            removal: Removal::new(unsafe { &*handle.get() }, spacer.transpose()?),
             handle,
             library,
             name,

@@ -59,6 +59,14 @@ impl DeviceOps for Device {
         }
     }
 
+    fn reports_removal(&self) -> bool {
+        false
+    }
+
+    fn let_go(&self) {
+        self.0.removal.begin();
+    }
+
     fn create_domain(&self) -> io::Result<Box<dyn DomainOps>> {
         Ok(Box::new(Domain::new(&self.0)?))
     }

@@ -48,6 +48,14 @@ impl Domain {
     }
 }
 
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if let Err(error) = self.context.removal.destroy(&mut self.handle) {
+            tracing::warn!(%error, "leaking a protection domain");
+        }
+    }
+}
+
 impl DomainOps for Domain {
     unsafe fn register(
         &self,
@@ -140,7 +148,7 @@ impl RegionOps for Region {
     }
 
     fn deregister(&mut self) -> io::Result<()> {
-        self.handle.close()
+        self.context.removal.destroy(&mut self.handle)
     }
 }
 

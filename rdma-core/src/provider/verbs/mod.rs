@@ -15,6 +15,7 @@ mod outcome;
 mod post;
 mod queue_pair;
 mod quirks;
+mod removal;
 mod request;
 mod resolution;
 mod shared_queue;

@@ -47,10 +47,10 @@ impl SharedQueue {
         };
         let verbs = context.verbs();
         // SAFETY: the domain is alive, and the new queue is ours.
-        let handle = unsafe {
+        let handle = context.removal.create_queue(|| unsafe {
             let create = || verbs.ibv_create_srq(domain.handle.get(), &mut init);
             Handle::create(create, verbs.ibv_destroy_srq).map_err(explain_lock_limit)
-        }?;
+        })?;
         Ok(Self {
             handle,
             depth: init.attr.max_wr,
@@ -58,6 +58,12 @@ impl SharedQueue {
             post,
             context,
         })
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        self.context.removal.destroy_queue(&mut self.handle);
     }
 }
 

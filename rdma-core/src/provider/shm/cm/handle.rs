@@ -116,6 +116,10 @@ impl CmIdOps for Handle {
         self.id.state.lock().peer
     }
 
+    fn peer_credentials(&self) -> Option<crate::Credentials> {
+        self.id.state.lock().line.as_ref()?.0.credentials
+    }
+
     fn path_mtu(&self) -> Option<Mtu> {
         self.id.state.lock().mtu
     }

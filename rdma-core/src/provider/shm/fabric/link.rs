@@ -8,7 +8,7 @@ use crate::provider::{
             Attach, Datagram, FORMAT, MAX_ENCODED, Message, PROBE, RemoteDoorbell, Step, TAG,
             format_of, mismatch, refuse_format_1,
         },
-        os::{EventLoop, Received, Task, peer_of_this_user, socket},
+        os::{EventLoop, Received, Task, credentials_of_peer, peer_of_this_user, socket},
     },
 };
 use nix::{
@@ -71,6 +71,7 @@ pub struct Link {
     listener: Option<Weak<dyn Handler>>,
     /// The pid of the peer, if it is this user's; 0 in another pid namespace.
     pub own_users_pid: Option<libc::pid_t>,
+    pub credentials: Option<crate::Credentials>,
     pub users: Mutex<Users>,
     socket: OwnedFd,
     outbox: Mutex<Outbox>,
@@ -135,6 +136,7 @@ impl Link {
             event_loop: event_loop.clone(),
             queue_pairs: queue_pairs.clone(),
             listener,
+            credentials: credentials_of_peer(&socket),
             own_users_pid: peer_of_this_user(&socket),
             users: Mutex::default(),
             socket,

@@ -4,6 +4,7 @@
 //! its system call would write after the key's owner had freed the memory, or to whichever process
 //! had the pid by then. A reader can check afterwards, and throw away what it got.
 
+use crate::Credentials;
 use nix::{
     sys::socket::{getsockopt, sockopt::PeerCredentials},
     unistd::geteuid,
@@ -12,6 +13,16 @@ use std::{os::fd::OwnedFd, ptr};
 
 /// Every user that this namespace has no name for appears as this one.
 const OVERFLOW_UID: u32 = 65534;
+
+/// Who is at the other end of `socket`.
+pub fn credentials_of_peer(socket: &OwnedFd) -> Option<Credentials> {
+    let peer = getsockopt(socket, PeerCredentials).ok()?;
+    Some(Credentials {
+        uid: peer.uid(),
+        gid: peer.gid(),
+        pid: u32::try_from(peer.pid()).ok().filter(|&pid| pid != 0),
+    })
+}
 
 /// The pid at the other end of `socket`, if it is this user's; 0 if it is in another pid namespace.
 pub fn peer_of_this_user(socket: &OwnedFd) -> Option<libc::pid_t> {
