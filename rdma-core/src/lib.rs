@@ -60,6 +60,8 @@ pub use completion_queue::{CompletionChannel, CompletionQueue};
 pub use device::{Device, DeviceAttributes, DeviceEvent, Transport};
 pub use error::{Error, Result};
 pub use memory::{Access, MemoryRegion, MemoryWindow, Pages, page_size, pin_limit, pinned_bytes};
+#[doc(hidden)]
+pub use memory::{load_shared, store_shared};
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
 pub use provider::{Overrides, Provider, Workaround};

@@ -10,7 +10,8 @@ mod pinning;
 mod shared_copy;
 pub use pages::Pages;
 pub use pinning::{page_size, pin_limit, pinned_bytes};
-pub(crate) use shared_copy::{load_shared, store_shared, stream_shared};
+pub(crate) use shared_copy::stream_shared;
+pub use shared_copy::{load_shared, store_shared};
 
 bitflags::bitflags! {
     /// What the device and peers may do with memory. The device may always read it.

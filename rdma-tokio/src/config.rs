@@ -6,6 +6,9 @@ mod validate;
 use rdma_core::{Device, LinkSettings, Mtu, Overrides};
 use std::time::Duration;
 
+/// What stands for TCP in the place of a device's name.
+pub(crate) const TCP: &str = "tcp";
+
 /// How a completion queue's driver waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -71,6 +74,9 @@ pub struct Config {
     pub(crate) pool_budget: usize,
     workarounds: Option<String>,
     pub(crate) shm_direct: bool,
+    pub(crate) tcp_fallback: bool,
+    pub(crate) fallback_delay: Duration,
+    pub(crate) tcp_port: Option<u16>,
 }
 
 impl Default for Config {
@@ -110,6 +116,9 @@ impl Default for Config {
             pool_budget: 256 << 20,
             workarounds: None,
             shm_direct: true,
+            tcp_fallback: false,
+            fallback_delay: Duration::from_secs(1),
+            tcp_port: None,
         }
     }
 }
@@ -125,11 +134,14 @@ macro_rules! setters {
 }
 
 impl Config {
-    /// Uses this device, such as `mlx5_0` or `shm`, or fails. Case does not matter. By default the
-    /// route chooses.
+    /// Uses this device, such as `mlx5_0` or `shm`, or fails; `tcp` uses only TCP. Case does not
+    /// matter. By default the route chooses.
     pub fn device(mut self, name: impl Into<String>) -> Self {
         let name = name.into();
-        self.device = Some(Device::canonical_name(&name).unwrap_or(name));
+        self.device = Some(match name.eq_ignore_ascii_case(TCP) {
+            true => TCP.to_owned(),
+            false => Device::canonical_name(&name).unwrap_or(name),
+        });
         self
     }
 
@@ -216,6 +228,15 @@ impl Config {
         /// On `shm`, lets a peer of the same user copy shared memory itself, from a read-only
         /// mapping or with `process_vm_readv`. Off at either end is off for both. Default on.
         shm_direct: bool;
+        /// Listens on TCP too, and connects over it if RDMA has no route, is refused for want of a
+        /// device or a listener, or is slower than [`fallback_delay`](Self::fallback_delay). An
+        /// application's rejection is final. Both ends need it. Off by default.
+        tcp_fallback: bool;
+        /// How long RDMA has to answer before TCP is tried beside it. Default 1 s.
+        fallback_delay: Duration;
+        /// The TCP port to listen on and to dial, which iWARP needs because it takes the address's
+        /// own. By default that of the address.
+        tcp_port: u16;
     }
 
     /// A peer that has gone silent is reported within about this time; `None` waits for ever.
@@ -223,6 +244,14 @@ impl Config {
     pub fn keepalive(mut self, keepalive: impl Into<Option<Duration>>) -> Self {
         self.keepalive = keepalive.into();
         self
+    }
+
+    pub(crate) fn is_tcp_only(&self) -> bool {
+        self.device.as_deref() == Some(TCP)
+    }
+
+    pub(crate) fn uses_tcp(&self) -> bool {
+        self.tcp_fallback || self.is_tcp_only()
     }
 
     fn overrides(&self) -> rdma_core::Result<Overrides> {

@@ -70,7 +70,9 @@ impl Endpoint {
     /// As for `listen`.
     pub async fn listen_for_requests(&self, address: impl ToSocketAddrs) -> Result<Requests> {
         self.0
-            .first_that_works(address, |address| Requests::bind(self.0.clone(), address))
+            .first_that_works(address, |address| {
+                Requests::bind(self.0.clone(), address, self.0.config.uses_tcp())
+            })
             .await
     }
 

@@ -62,12 +62,14 @@ macro_rules! stats {
 }
 
 stats! {
-    /// Connections that hold a queue pair now.
+    /// Connections that hold a queue pair or a socket now.
     connections: Gauge,
     /// Calls of `connect` that gave a connection.
     connects: Counter,
     /// Calls of `connect` that failed.
     connect_failures: Counter,
+    /// Calls of `connect` that gave a connection on TCP because RDMA failed or was too slow.
+    fallbacks: Counter,
     /// Handshakes that a listener completed.
     accepts: Counter,
     /// Handshakes that a listener began and could not complete.

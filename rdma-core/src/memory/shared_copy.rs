@@ -15,7 +15,7 @@ const WORD: usize = size_of::<u64>();
 /// `length` bytes must be readable at `source`, and as many others writable at `target`. No
 /// reference may rely on the latter staying as they are.
 #[inline]
-pub(crate) unsafe fn load_shared(source: *const u8, target: *mut u8, length: usize) {
+pub unsafe fn load_shared(source: *const u8, target: *mut u8, length: usize) {
     // SAFETY: the caller's promise.
     unsafe { copy::<false>(source, target, length, source.addr()) }
 }
@@ -25,7 +25,7 @@ pub(crate) unsafe fn load_shared(source: *const u8, target: *mut u8, length: usi
 /// # Safety
 /// As for [`load_shared`].
 #[inline]
-pub(crate) unsafe fn store_shared(source: *const u8, target: *mut u8, length: usize) {
+pub unsafe fn store_shared(source: *const u8, target: *mut u8, length: usize) {
     // SAFETY: the caller's promise.
     unsafe { copy::<false>(source, target, length, target.addr()) }
 }

@@ -51,6 +51,9 @@ const VARIABLES: &[(&str, Setter)] = variables! {
     pool_budget: number,
     workarounds: Parsed::Ok,
     shm_direct: switch,
+    tcp_fallback: switch,
+    fallback_delay: duration,
+    tcp_port: number,
 };
 
 impl Config {
@@ -186,6 +189,7 @@ mod tests {
         );
         assert_eq!(read("DEVICE", " rxe0 ").unwrap(), base().device("rxe0"));
         assert_eq!(read("DEVICE", "SHM").unwrap().device.unwrap(), "shm");
+        assert_eq!(read("DEVICE", "TCP").unwrap().device.unwrap(), "tcp");
         assert_eq!(read("DEVICE", "").unwrap(), base());
         assert_eq!(read("NO_SUCH_SETTING", "1").unwrap(), base());
     }
@@ -197,6 +201,7 @@ mod tests {
             ("RECV_DEPTH", "0", "1 to"),
             ("RECV_DEPTH", "-1", "numbers such as"),
             ("RECV_DEPTH", "8G", "below 2^32"),
+            ("TCP_PORT", "0", "1 to 65535"),
             ("SERVICE_LEVEL", "16", "0 to 15"),
             ("CONNECT_TIMEOUT", "5", "with a unit"),
             ("WORKAROUNDS", "windows=off", "avoid_windows"),

@@ -57,6 +57,8 @@ impl Config {
         check("backlog", self.backlog, 1..=1 << 20)?;
         check("connect_timeout", self.connect_timeout, DEADLINE)?;
         check("close_timeout", self.close_timeout, Duration::ZERO..=YEAR)?;
+        check("fallback_delay", self.fallback_delay, Duration::ZERO..=YEAR)?;
+        check("tcp_port", self.tcp_port, 1..=u16::MAX)?;
         let ack_timeouts = Duration::from_micros(1)..=Duration::from_secs(8796);
         check("ack_timeout", self.ack_timeout, ack_timeouts)?;
         check("retry_count", self.retry_count, 0..=7)?;

@@ -1,10 +1,11 @@
 //! A link while its ends agree on terms. Every method but the last, and the destructor, can block.
 
 use super::{
-    Counters, Details, Link, Params,
+    Counters, Details, Link, Params, Reach,
+    carrier::Carrier,
     counters::Counted,
     rdma::{Rdma, Session},
-    state::{Awaited, State},
+    state::State,
     supervisor::supervise,
 };
 use crate::{
@@ -144,6 +145,7 @@ impl Handshake {
             requested: self.requested,
             granted: self.queue_pair.handle().capacity(),
             route: None,
+            fallback_reason: None,
         };
         let mut capacity = self.requested;
         capacity.inline = params.inline_limit();
@@ -159,7 +161,7 @@ impl Handshake {
         let mut state = State::new(
             Session::new(role, &terms, self.tuning()),
             status,
-            rdma,
+            Carrier::Rdma(rdma),
             resume,
         );
         state.listener = listener;
@@ -175,8 +177,9 @@ impl Handshake {
                 peer_addr,
                 peer_data,
                 peer_credentials: self.id().peer_credentials(),
-                windows: self.queue_pair.windows.clone(),
-                adapter,
+                backings: adapter.backings.clone(),
+                blocking: adapter.blocking.clone(),
+                reach: Reach::Rdma(adapter, self.queue_pair.windows.clone()),
             }),
         };
         self.link = Some((link, span));
@@ -225,14 +228,8 @@ impl Handshake {
             .expect("establishing or accepting starts it");
         let monitor = link.monitor.clone();
         let supervisor = async move { supervise(&mut this, &monitor, role).await };
-        (link.details.adapter.blocking.runtime()).spawn(supervisor.instrument(span));
-        link.monitor.update(State::transmit);
-        let ready = |state: &mut State, _| match state.session.is_ready() {
-            true => Ok(()),
-            false => state.status.check(),
-        };
-        link.monitor.when(Awaited::Ready, ready).await?;
-        Ok(link)
+        (link.details.blocking.runtime()).spawn(supervisor.instrument(span));
+        link.when_ready().await
     }
 }
 

@@ -26,20 +26,25 @@ impl Link {
             Ok(write) => write,
             Err(error) => return Err(BufferError::new(error, buffers)),
         };
-        let adapter = self.details.adapter.clone();
-        let is_first_use = find_keys(&adapter, &mut entries).is_some();
+        let unacquainted = (self.adapter())
+            .filter(|adapter| find_keys(adapter, &mut entries).is_some())
+            .cloned();
+        let is_first_use = unacquainted.is_some();
         let start = async move {
-            if is_first_use && let Err(error) = register(&adapter, &mut entries).await {
+            if let Some(adapter) = unacquainted
+                && let Err(error) = register(&adapter, &mut entries).await
+            {
                 return Err(BufferError::new(error, buffers));
             }
             let pieces = entries.iter().map(|(piece, _)| *piece).collect();
             // SAFETY: regions and `Bytes` keep their memory in place, and nothing can change it while
-            // they are away. The backings and the pool keep the keys, and every region has one.
+            // they are away. The backings and the pool keep the keys, and on a device every
+            // region has one.
             Ok(unsafe { write.start(pieces, (buffers, entries)) })
         };
         // Later calls wait for this one's place, so registering must not depend on its caller.
         let write = match is_first_use {
-            true => (self.details.adapter.blocking.runtime().spawn(start).await)
+            true => (self.details.blocking.runtime().spawn(start).await)
                 .map_err(|_| BufferError::new(Error::runtime_gone(), Vec::new()))??,
             false => start.await?,
         };
@@ -55,7 +60,7 @@ impl Link {
         remotes: Vec<RemoteAddress>,
         pages: Vec<Region>,
     ) -> Result<Vec<Region>, BufferError<Vec<Region>>> {
-        let (mut entries, blocking) = (Entries::new(), &self.details.adapter.blocking);
+        let (mut entries, blocking) = (Entries::new(), &self.details.blocking);
         let located = self
             .check_read_depth()
             .and_then(|()| self.locate(&remotes, &pages, &mut entries));
@@ -94,7 +99,7 @@ impl Link {
 
     /// The backing of a region or of registered `Bytes`.
     pub fn backing_of(&self, buffer: &impl Source) -> Result<Option<Arc<Backing>>> {
-        let backings = &self.details.adapter.backings;
+        let backings = &self.details.backings;
         match buffer.as_region().map(Region::backing) {
             None => Ok(backings.find(buffer.as_ref())),
             Some(Some(backing)) if !backing.belongs_to(backings) => {
@@ -121,10 +126,8 @@ impl Link {
                 || bytes.as_ptr().expose_provenance(),
                 |region| region.addresses().start,
             );
-            let key = backing
-                .is_none()
-                .then(|| self.details.adapter.pool.key_of(bytes))
-                .flatten();
+            let key = (self.adapter().filter(|_| backing.is_none()))
+                .and_then(|adapter| adapter.pool.key_of(bytes));
             let piece = Piece {
                 remote,
                 address: start as u64,
@@ -142,11 +145,14 @@ impl Link {
         &self,
         mut entries: Entries,
     ) -> Result<(Pieces, Option<super::rdma::Sinks>)> {
-        let adapter = self.details.adapter.clone();
-        if !adapter.device().attributes().reads_need_remote_write {
-            register(&adapter, &mut entries).await?;
+        let exposes =
+            |adapter: &&Arc<Adapter>| adapter.device().attributes().reads_need_remote_write;
+        let Some(adapter) = self.adapter().filter(exposes).cloned() else {
+            if let Some(adapter) = self.adapter() {
+                register(adapter, &mut entries).await?;
+            }
             return Ok((entries.into_iter().map(|(piece, _)| piece).collect(), None));
-        }
+        };
         let expose = move || {
             // SAFETY: the caller holds the regions, and gives none back before these have been
             // deregistered. If it is dropped, nobody owns their ranges any more.
@@ -154,7 +160,7 @@ impl Link {
             let pieces = entries.into_iter().map(|(piece, _)| piece).collect();
             Ok((pieces, Some(adapter.blocking.guard(sinks))))
         };
-        self.details.adapter.blocking.run(expose).await
+        self.details.blocking.run(expose).await
     }
 }
 

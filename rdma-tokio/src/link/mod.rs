@@ -1,5 +1,7 @@
 //! One path to a peer. [`Link`] is all that a connection knows of it.
 
+mod arena;
+mod carrier;
 mod counters;
 mod handshake;
 mod lifecycle;
@@ -9,6 +11,7 @@ mod params;
 mod rdma;
 mod state;
 mod supervisor;
+pub(crate) mod tcp;
 mod transfer;
 
 pub(crate) use crate::{
@@ -22,7 +25,11 @@ pub use params::Params;
 pub(crate) use rdma_core::RemoteAddress;
 
 use crate::{
-    Error, RegisteredBuf, Result, Stats, adapter::Adapter, queue_pair::Windows, reactor::Monitor,
+    Error, RegisteredBuf, Result, Stats,
+    adapter::Adapter,
+    memory::Backings,
+    queue_pair::Windows,
+    reactor::{Blocking, Monitor},
 };
 use bytes::Bytes;
 use state::{Awaited, State};
@@ -47,11 +54,39 @@ pub(crate) struct Details {
     pub peer_addr: SocketAddr,
     pub peer_data: Bytes,
     pub peer_credentials: Option<crate::Credentials>,
-    adapter: Arc<Adapter>,
-    windows: Arc<Windows>,
+    backings: Arc<Backings>,
+    blocking: Blocking,
+    reach: Reach,
+}
+
+/// How memory is made reachable.
+enum Reach {
+    /// It is registered with a device.
+    Rdma(Arc<Adapter>, Arc<Windows>),
+    /// This end's own needs nothing, and the peer's requests are checked against a table.
+    Tcp(Arc<tcp::Table>),
 }
 
 impl Link {
+    /// Waits for the handshake's last step.
+    async fn when_ready(self) -> Result<Self> {
+        self.monitor.update(State::transmit);
+        let ready = |state: &mut State, _| match state.session.is_ready() {
+            true => Ok(()),
+            false => state.status.check(),
+        };
+        self.monitor.when(Awaited::Ready, ready).await?;
+        Ok(self)
+    }
+
+    /// TCP has none.
+    fn adapter(&self) -> Option<&Arc<Adapter>> {
+        match &self.details.reach {
+            Reach::Rdma(adapter, _) => Some(adapter),
+            Reach::Tcp(_) => None,
+        }
+    }
+
     /// Takes the message's place in the order at once, and resolves when it has completed.
     #[inline]
     pub fn send(&self, message: Message) -> Result<impl Future<Output = Result<()>>> {
@@ -244,16 +279,18 @@ impl Link {
     }
 
     pub async fn buffer(&self, capacity: usize) -> Result<RegisteredBuf> {
-        self.details.adapter.buffer(capacity).await
+        match self.adapter() {
+            Some(adapter) => adapter.buffer(capacity).await,
+            None => RegisteredBuf::plain(capacity),
+        }
     }
 
     /// The counters of this link and of the completion queue that it shares.
     pub fn stats(&self) -> Stats {
         let mut stats = self.monitor.inspect(|state| state.stats());
-        self.details
-            .adapter
-            .queues
-            .add_stats(Some(self.monitor.queue()), &mut stats);
+        if let Some(adapter) = self.adapter() {
+            adapter.queues.add_stats(self.monitor.queue(), &mut stats);
+        }
         stats
     }
 

@@ -1,12 +1,14 @@
 //! One-sided calls on memory that is not a region, and opening this end's memory to the peer.
 
 use super::{
-    Link, RemoteAddress,
+    Link, Reach, RemoteAddress,
     rdma::{Exposure, Sink},
+    tcp,
     transfer::Transfer,
 };
 use crate::{
     Error, Result, Rights,
+    adapter::Adapter,
     memory::{Backing, KeepAlive, Lease},
     protocol::{Piece, Pieces, Verb},
     reactor::{Blocking, DropInBackground},
@@ -24,8 +26,10 @@ impl Link {
         remote: RemoteAddress,
         data: Bytes,
     ) -> Result<Transfer<impl Send + use<>>> {
-        let adapter = &self.details.adapter;
-        let (key, backing) = adapter.key_in_place(&data).unzip();
+        let in_place = self
+            .adapter()
+            .and_then(|adapter| adapter.key_in_place(&data));
+        let (key, backing) = in_place.unzip();
         let address = data.as_ptr().expose_provenance() as u64;
         let pieces = Pieces::from_iter([Piece {
             remote,
@@ -42,7 +46,12 @@ impl Link {
 
     pub async fn read(&self, remote: RemoteAddress, length: usize) -> Result<Bytes> {
         self.check_read_depth()?;
-        let adapter = &self.details.adapter;
+        let Some(adapter) = self.adapter() else {
+            return self
+                .fetch_directly(Verb::Read, remote, length)
+                .await
+                .map(Bytes::from);
+        };
         if length >= SHORTEST_IN_PLACE
             && !adapter.device().attributes().reads_need_remote_write
             && let Some(buffer) = adapter.pool.try_take_holding(length)
@@ -61,30 +70,59 @@ impl Link {
                 .await?;
             return Ok(buffer.freeze(0..length));
         }
-        self.fetch(Verb::Read, remote, length)
+        self.fetch(adapter, Verb::Read, remote, length)
             .await
             .map(Bytes::from)
     }
 
     /// Gives what the word held.
     pub async fn atomic(&self, verb: Verb, remote: RemoteAddress) -> Result<u64> {
-        Ok(self
-            .fetch(verb, remote, size_of::<u64>())
-            .await?
-            .as_slice()
-            .get_u64_ne())
+        let length = size_of::<u64>();
+        Ok(match self.adapter() {
+            Some(adapter) => (self.fetch(adapter, verb, remote, length).await?)
+                .as_slice()
+                .get_u64_ne(),
+            None => (self.fetch_directly(verb, remote, length).await?)
+                .as_slice()
+                .get_u64(),
+        })
+    }
+
+    /// For a link that can fetch into any memory.
+    async fn fetch_directly(
+        &self,
+        verb: Verb,
+        remote: RemoteAddress,
+        length: usize,
+    ) -> Result<Vec<u8>> {
+        let mut bytes = room_for(length)?;
+        let piece = Piece {
+            remote,
+            address: bytes.as_mut_ptr().expose_provenance() as u64,
+            length,
+            key: None,
+        };
+        // SAFETY: the vector is the one owner of its capacity, all of which a finished transfer has
+        // filled.
+        unsafe {
+            let fetch = self
+                .open_transfer(verb)?
+                .start(Pieces::from_iter([piece]), bytes);
+            let mut bytes = fetch.finish().await?;
+            bytes.set_len(length);
+            Ok(bytes)
+        }
     }
 
     /// Fetches through as many sinks as the read depth and the pool allow, and so pins little.
-    async fn fetch(&self, verb: Verb, start: RemoteAddress, length: usize) -> Result<Vec<u8>> {
-        let (adapter, mut bytes) = (&self.details.adapter, Vec::new());
-        let no_memory = |_| {
-            Error::new(
-                io::ErrorKind::OutOfMemory,
-                format!("no memory to read {length} bytes"),
-            )
-        };
-        bytes.try_reserve_exact(length).map_err(no_memory)?;
+    async fn fetch(
+        &self,
+        adapter: &Arc<Adapter>,
+        verb: Verb,
+        start: RemoteAddress,
+        length: usize,
+    ) -> Result<Vec<u8>> {
+        let mut bytes = room_for(length)?;
         let (mut in_flight, mut emptied, mut asked) = (VecDeque::new(), None, 0);
         loop {
             let has_room = in_flight.len() < self.details.params.read_depth() as usize;
@@ -125,7 +163,8 @@ impl Link {
     }
 
     pub fn check_atomics(&self) -> Result<()> {
-        self.details.adapter.check_atomics()
+        self.adapter()
+            .map_or(Ok(()), |adapter| adapter.check_atomics())
     }
 
     pub fn check_read_depth(&self) -> Result<()> {
@@ -151,8 +190,15 @@ impl Link {
         if self.monitor.inspect(|state| state.status.has_failed()) {
             return Err(self.monitor.inspect(|state| state.status.cause()));
         }
-        let (adapter, windows) = (self.details.adapter.clone(), self.details.windows.clone());
-        let blocking = adapter.blocking.clone();
+        let blocking = self.details.blocking.clone();
+        let (adapter, windows) = match &self.details.reach {
+            Reach::Rdma(adapter, windows) => (adapter.clone(), windows.clone()),
+            Reach::Tcp(table) => {
+                // SAFETY: the caller's promise.
+                let entry = unsafe { table.open(addresses, rights, memory) };
+                return Ok(Exposed::Listed(blocking.guard(entry), blocking));
+            }
+        };
         let create = move || {
             // SAFETY: the caller's promise.
             let exposure =
@@ -162,27 +208,37 @@ impl Link {
         let exposure = blocking.run(create).await?;
         let failed = match self.open_transfer(Verb::Bind) {
             Err(error) => crate::BufferError::new(error, Some(exposure)),
-            Ok(_) if !exposure.has_window() => return Ok(Exposed { exposure, blocking }),
+            Ok(_) if !exposure.has_window() => return Ok(Exposed::Registered(exposure, blocking)),
             // SAFETY: the piece has no bytes.
             Ok(bind) => match unsafe { bind.start(Pieces::exactly(Piece::default()), exposure) }
                 .finish()
                 .await
             {
-                Ok(exposure) => return Ok(Exposed { exposure, blocking }),
+                Ok(exposure) => return Ok(Exposed::Registered(exposure, blocking)),
                 Err(failed) => failed,
             },
         };
         if let Some(exposure) = failed.buffer {
-            Exposed { exposure, blocking }.close().await?;
+            Exposed::Registered(exposure, blocking).close().await?;
         }
         Err(failed.error)
     }
 }
 
+fn room_for(length: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let no_memory = |_| {
+        let message = format!("no memory to read {length} bytes");
+        Error::new(io::ErrorKind::OutOfMemory, message)
+    };
+    bytes.try_reserve_exact(length).map_err(no_memory)?;
+    Ok(bytes)
+}
+
 /// This end's memory, while the peer can reach it. Dropping it ends that in the background.
-pub(crate) struct Exposed {
-    exposure: DropInBackground<Exposure>,
-    blocking: Blocking,
+pub(crate) enum Exposed {
+    Registered(DropInBackground<Exposure>, Blocking),
+    Listed(DropInBackground<tcp::Entry>, Blocking),
 }
 
 impl Exposed {
@@ -190,28 +246,49 @@ impl Exposed {
     pub const LARGEST_EXCLUSIVE: usize = Exposure::LARGEST_WINDOW;
 
     pub fn remote(&self) -> RemoteAddress {
-        self.exposure.remote
+        match self {
+            Self::Registered(exposure, _) => exposure.remote,
+            Self::Listed(entry, _) => entry.remote,
+        }
     }
 
     pub fn is_exclusive(&self) -> bool {
-        self.exposure.has_window()
+        match self {
+            Self::Registered(exposure, _) => exposure.has_window(),
+            Self::Listed(..) => true,
+        }
     }
 
     /// The range lies within the memory, to which no reference exists.
     pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
-        self.exposure.copy_in(offset, source)
+        match self {
+            Self::Registered(exposure, _) => exposure.copy_in(offset, source),
+            Self::Listed(entry, _) => entry.copy_in(offset, source),
+        }
     }
 
     /// As for [`copy_in`](Self::copy_in).
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
-        self.exposure.copy_out(offset, target)
+        match self {
+            Self::Registered(exposure, _) => exposure.copy_out(offset, target),
+            Self::Listed(entry, _) => entry.copy_out(offset, target),
+        }
     }
 
     /// Ends the peer's access. After an error the memory has been leaked.
     pub async fn close(self) -> Result<()> {
-        let exposure = self.exposure;
-        self.blocking
-            .run(move || exposure.into_inner().close())
-            .await
+        match self {
+            Self::Registered(exposure, blocking) => {
+                blocking.run(move || exposure.into_inner().close()).await
+            }
+            Self::Listed(entry, blocking) => {
+                blocking
+                    .run(move || {
+                        drop(entry.into_inner());
+                        Ok(())
+                    })
+                    .await
+            }
+        }
     }
 }

@@ -1,4 +1,4 @@
-use crate::protocol::Terms;
+use crate::{Error, protocol::Terms};
 use rdma_core::{Capacity, Mtu};
 
 /// What a connection's two ends agreed on, and what its device granted.
@@ -10,12 +10,19 @@ pub struct Params {
     pub(super) requested: Capacity,
     pub(super) granted: Capacity,
     pub(super) route: Option<rdma_core::Route>,
+    pub(super) fallback_reason: Option<Error>,
 }
 
 impl Params {
-    /// The device's name, such as `mlx5_0` or `shm`.
+    /// The device's name, such as `mlx5_0`, `shm` or `tcp`.
     pub fn device(&self) -> &str {
         &self.device
+    }
+
+    /// Why the connection is not on RDMA, at the end that [fell back](crate::Config::tcp_fallback)
+    /// to TCP.
+    pub fn fallback_reason(&self) -> Option<&Error> {
+        self.fallback_reason.as_ref()
     }
 
     /// The device's port, counted from 1.
@@ -23,7 +30,7 @@ impl Params {
         self.port.into()
     }
 
-    /// The smallest MTU of both ports and both settings. On iWARP it is only nominal.
+    /// The smallest MTU of both ports and both settings. On iWARP and TCP it is only nominal.
     pub fn mtu(&self) -> Mtu {
         self.terms.mtu
     }

@@ -1,6 +1,7 @@
 //! Everything behind a link's lock.
 
 use super::{
+    carrier::Carrier,
     counters::Listing,
     rdma::{Rdma, Session},
 };
@@ -74,8 +75,7 @@ impl Condition for Awaited {
 pub(super) struct State {
     pub session: Session,
     pub status: Status,
-    /// Until the teardown.
-    rdma: Option<Rdma>,
+    carrier: Carrier,
     pattern: TrafficPattern,
     /// Has the driver give this link a turn.
     resume: Waker,
@@ -90,11 +90,11 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(session: Session, status: Status, rdma: Rdma, resume: Waker) -> Self {
+    pub fn new(session: Session, status: Status, carrier: Carrier, resume: Waker) -> Self {
         Self {
             session,
             status,
-            rdma: Some(rdma),
+            carrier,
             pattern: TrafficPattern::default(),
             resume,
             needs_turn: false,
@@ -106,7 +106,7 @@ impl State {
     }
 
     pub fn post_initial_receives(&mut self) -> Result<()> {
-        let rdma = self.rdma.as_mut().ok_or_else(|| self.status.cause())?;
+        let rdma = self.carrier.rdma_mut().ok_or_else(|| self.status.cause())?;
         rdma.post_initial_receives(&self.status)
     }
 
@@ -114,8 +114,8 @@ impl State {
     #[inline]
     pub fn transmit(&mut self) {
         self.needs_turn = self
-            .rdma
-            .as_ref()
+            .carrier
+            .rdma()
             .is_some_and(|rdma| rdma.undelivered_bytes() > 0);
         self.post(false);
     }
@@ -124,8 +124,7 @@ impl State {
     #[inline]
     fn post(&mut self, cork: bool) {
         self.changed = true;
-        let Some(rdma) = &mut self.rdma else { return };
-        match rdma.post(&mut self.session, &self.status, cork) {
+        match self.carrier.post(&mut self.session, &self.status, cork) {
             Ok(leftover) => self.needs_turn |= leftover.needs_turn,
             Err(error) => self.status.note_refused_post(error),
         }
@@ -134,9 +133,9 @@ impl State {
     /// Passes frames to the session until it has copied `limit` bytes.
     #[inline]
     fn deliver(&mut self, limit: usize) -> Result<bool> {
-        match &mut self.rdma {
-            Some(rdma) if !self.status.has_failed() => Ok(rdma.deliver(&mut self.session, limit)?),
-            _ => Ok(false),
+        match self.status.has_failed() {
+            true => Ok(false),
+            false => self.carrier.deliver(&mut self.session, limit),
         }
     }
 
@@ -237,11 +236,7 @@ impl State {
         };
         self.changed |= !self.listing.is_stale();
         self.pattern.note_received();
-        if self
-            .rdma
-            .as_ref()
-            .is_some_and(|rdma| rdma.can_refill(&self.session))
-        {
+        if self.carrier.can_refill(&self.session) {
             self.post(true);
         }
         Ok(Some(message))
@@ -250,10 +245,10 @@ impl State {
     /// The link's own counters, without those of its completion queue.
     pub fn stats(&self) -> Stats {
         Stats {
-            connections: self.rdma.is_some().into(),
+            connections: (!matches!(self.carrier, Carrier::Released)).into(),
             pinned_bytes: self
-                .rdma
-                .as_ref()
+                .carrier
+                .rdma()
                 .map_or(0, |rdma| rdma.held_bytes() as u64),
             ..self.session.stats
         }
@@ -346,7 +341,11 @@ impl Requests for State {
 
     #[inline]
     fn complete(&mut self, completion: &Completion) -> bool {
-        let Some(rdma) = self.rdma.as_mut().filter(|_| !self.status.has_failed()) else {
+        let Some(rdma) = self
+            .carrier
+            .rdma_mut()
+            .filter(|_| !self.status.has_failed())
+        else {
             return true;
         };
         if completion.status != rdma_core::Status::Success {
@@ -360,7 +359,7 @@ impl Requests for State {
 
     #[inline]
     fn has_long_work(&self) -> bool {
-        let arrived = self.rdma.as_ref().map_or(0, Rdma::undelivered_bytes);
+        let arrived = self.carrier.rdma().map_or(0, Rdma::undelivered_bytes);
         arrived > SHORT_WORK || self.session.has_output_over(SHORT_WORK)
     }
 
@@ -391,16 +390,19 @@ impl Requests for State {
 
     /// The messages that had arrived are still to be read.
     fn before_failure(&mut self) {
-        if let Err(fault) = self.deliver(usize::MAX) {
-            self.status.stop(fault);
-        }
-        if let Some(rdma) = &mut self.rdma {
+        if let Some(rdma) = self.carrier.rdma_mut() {
+            if let Err(fault) = rdma.deliver(&mut self.session, usize::MAX) {
+                self.status.stop(fault.into());
+            }
             rdma.handle_failure(&mut self.session);
         }
         self.session.handle_failure();
     }
 
     fn release(&mut self, was_destroyed: bool) -> Box<dyn Send> {
-        Box::new((self.rdma.take(), self.session.release(!was_destroyed)))
+        Box::new((
+            std::mem::take(&mut self.carrier),
+            self.session.release(!was_destroyed),
+        ))
     }
 }

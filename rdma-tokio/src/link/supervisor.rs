@@ -28,10 +28,20 @@ pub(super) async fn supervise(handshake: &mut Handshake, monitor: &Monitor<State
     if let Some(cause) = sign {
         monitor.update(|state| state.status.stop(cause));
     }
-    monitor.drain_and_fail(Error::new(
+    monitor.drain_and_fail(dropped());
+}
+
+/// The cause of a link that has ended in order.
+pub(super) fn dropped() -> Error {
+    Error::new(
         io::ErrorKind::NotConnected,
         "this end dropped the connection",
-    ));
+    )
+}
+
+pub(super) fn silence(period: Duration) -> Error {
+    let message = format!("the peer has been silent for the keepalive time of {period:?}");
+    Error::new(io::ErrorKind::TimedOut, message)
 }
 
 async fn follow_events(
@@ -58,7 +68,7 @@ async fn follow_events(
 }
 
 /// Resolves only if the close runs out of time.
-async fn close_when_dropped(monitor: &Monitor<State>, deadline: Duration) -> Error {
+pub(super) async fn close_when_dropped(monitor: &Monitor<State>, deadline: Duration) -> Error {
     monitor.when(Awaited::Abandoned, |_, _| ()).await;
     Box::pin(sleep(deadline)).await;
     Error::new(
@@ -75,7 +85,7 @@ async fn keep_alive(monitor: &Monitor<State>, period: Option<Duration>) -> Optio
         sleep(period / 4).await;
         if monitor.inspect(|state| state.session.suspects_peer()) {
             // After a pause of this process, the answer may be waiting in the queue.
-            monitor.queue().drain();
+            monitor.drain();
         }
         let look = |state: &mut State| {
             let is_alive = state.session.handle_keepalive();
@@ -83,8 +93,7 @@ async fn keep_alive(monitor: &Monitor<State>, period: Option<Duration>) -> Optio
             is_alive
         };
         if !monitor.update(look) {
-            let message = format!("the peer has been silent for the keepalive time of {period:?}");
-            return Some(Error::new(io::ErrorKind::TimedOut, message));
+            return Some(silence(period));
         }
     }
 }

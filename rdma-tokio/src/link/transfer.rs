@@ -40,8 +40,8 @@ impl Link {
 
 impl<M: Send + 'static> Transfer<M> {
     /// # Safety
-    /// Wherever it is moved, `memory` must keep the pieces valid and their keys registered. Those
-    /// without a key must be part of `Bytes`. Nothing may change the pieces of a WRITE, or touch
+    /// Wherever it is moved, `memory` must keep the pieces valid and their keys registered. On a
+    /// device, those without a key must be part of `Bytes`. Nothing may change the pieces of a WRITE, or touch
     /// those of another verb, while `memory` is away.
     pub(super) unsafe fn start(self, pieces: Pieces, memory: M) -> Self {
         let memory = Box::new(memory);

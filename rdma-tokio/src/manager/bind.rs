@@ -1,6 +1,6 @@
-//! Holds one port on every provider that serves an address.
+//! Holds one port on every provider that serves an address, and on TCP if that is wanted.
 
-use super::{Resources, path::check_scope};
+use super::{Resources, path::check_scope, resources::no_verbs, tcp};
 use crate::{Error, Result, reactor::CmEvents};
 use rdma_core::{CmId, Provider};
 use std::{
@@ -12,34 +12,36 @@ use std::{
 const FREE_PORT_TRIES: usize = 64;
 /// Requests that may wait unread, however small the backlog. One more is refused with no reason,
 /// whereas a listener that reads it can ask its peer to try again.
-const LEAST_UNREAD: u32 = 1024;
+pub(super) const LEAST_UNREAD: u32 = 1024;
 
-pub(crate) struct Bound {
+pub(super) struct Bound {
     pub ids: Vec<CmId>,
     pub events: Vec<CmEvents>,
+    pub tcp: Option<(tcp::Port, tcp::Callers)>,
     pub address: SocketAddr,
 }
 
 /// It can block.
-pub(crate) fn bind(resources: &Resources, address: SocketAddr) -> Result<Bound> {
+pub(super) fn bind(resources: &Resources, address: SocketAddr, with_tcp: bool) -> Result<Bound> {
     let taken = |error: &Error| address.port() == 0 && error.kind() == io::ErrorKind::AddrInUse;
     check_scope(address)?;
     for _ in 1..FREE_PORT_TRIES {
-        match bind_all(resources, address) {
+        match bind_all(resources, address, with_tcp) {
             Err(error) if taken(&error) => {}
             outcome => return outcome,
         }
     }
-    bind_all(resources, address)
+    bind_all(resources, address, with_tcp)
 }
 
-fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
+fn bind_all(resources: &Resources, address: SocketAddr, with_tcp: bool) -> Result<Bound> {
     let mut bound = Bound {
         ids: Vec::new(),
         events: Vec::new(),
+        tcp: None,
         address,
     };
-    let mut unserved = None;
+    let mut unserved = resources.config.is_tcp_only().then(no_verbs);
     // As with TCP, `[::]` takes IPv4 too.
     let also_v4 = (address.ip() == Ipv6Addr::UNSPECIFIED).then_some(Ipv4Addr::UNSPECIFIED.into());
     let ips = [Some(address.ip()), also_v4].into_iter().flatten();
@@ -58,6 +60,13 @@ fn bind_all(resources: &Resources, address: SocketAddr) -> Result<Bound> {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => unserved = Some(error),
             Err(error) => return Err(error),
         }
+    }
+    if with_tcp {
+        let (port, _) = bound.tcp.insert(tcp::listen(resources, bound.address)?);
+        if bound.ids.is_empty() {
+            bound.address.set_port(port.number);
+        }
+        return Ok(bound);
     }
     unserved
         .filter(|_| bound.ids.is_empty())

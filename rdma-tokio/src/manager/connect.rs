@@ -1,17 +1,24 @@
 //! The connector's side of the handshake.
 
-use super::{MAX_CONNECT_DATA, Resources, check_user_data, find_path};
+use super::{MAX_CONNECT_DATA, Resources, check_user_data, find_path, tcp};
 use crate::{
     Connection, Error, Result,
-    link::Handshake,
+    config::TCP,
+    link::{
+        Handshake,
+        tcp::{Greeted, Stream},
+    },
     protocol::{Role, Terms, handshake::Refusal},
     queue_pair::unexpected,
+    reactor::DropInBackground,
 };
 use bytes::Bytes;
+use futures::future::Either;
 use rdma_core::{CmEventKind, Rejection};
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -54,6 +61,15 @@ pub(crate) async fn connect(
     outcome.map_err(|error| error.context(format_args!("cannot connect to {destination}")))
 }
 
+/// A handshake that lacks only its last step, without which the listener yields no connection.
+enum Agreed {
+    Rdma(DropInBackground<Handshake>),
+    Tcp(Greeted),
+}
+
+/// `None` if the listener is busy.
+type Answer = Result<Option<Agreed>>;
+
 /// `None` if the listener is busy.
 async fn attempt(
     resources: &Arc<Resources>,
@@ -61,6 +77,92 @@ async fn attempt(
     destination: SocketAddr,
     data: &[u8],
 ) -> Result<Option<Connection>> {
+    let config = &resources.config;
+    let rdma = ask_on_rdma(resources, source, destination, data);
+    let tcp = ask_on_tcp(resources, source, destination, data);
+    let answer = match (config.is_tcp_only(), config.tcp_fallback) {
+        (true, _) => tcp.await,
+        (false, true) => prefer(rdma, tcp, config.fallback_delay).await,
+        (false, false) => rdma.await,
+    };
+    let link = match answer? {
+        None => return Ok(None),
+        Some(Agreed::Rdma(handshake)) => Handshake::open(handshake, Role::Connector).await?,
+        Some(Agreed::Tcp(greeted)) => tcp::open(resources, greeted).await?,
+    };
+    if let Some(reason) = link.details.params.fallback_reason() {
+        tracing::warn!(peer = %destination, %reason, "fell back to TCP");
+    }
+    Ok(Some(Connection::new(link)))
+}
+
+/// Starts `tcp` once `rdma` has failed or has had its `delay`. The first answer counts, and the
+/// other attempt is dropped.
+async fn prefer(
+    rdma: impl Future<Output = Answer>,
+    tcp: impl Future<Output = Answer>,
+    delay: Duration,
+) -> Answer {
+    let is_final =
+        |error: &Error| error.rejection().is_some() || error.kind() == io::ErrorKind::InvalidInput;
+    let (mut rdma, mut tcp) = (pin!(rdma), pin!(tcp));
+    let first = tokio::select! {
+        biased;
+        answer = &mut rdma => Either::Left(answer),
+        answer = async { sleep(delay).await; (&mut tcp).await } => Either::Right(answer),
+    };
+    let (reason, mut answer) = match first {
+        Either::Left(Err(reason)) if !is_final(&reason) => (reason, tcp.await),
+        Either::Left(answer) => return answer,
+        Either::Right(Err(failure)) if !is_final(&failure) => match rdma.await {
+            Err(reason) if !is_final(&reason) => (reason, Err(failure)),
+            answer => return answer,
+        },
+        Either::Right(answer) => {
+            let message = format!("no answer on RDMA after {delay:?} (fallback_delay)");
+            (Error::new(io::ErrorKind::TimedOut, message), answer)
+        }
+    };
+    match &mut answer {
+        Ok(Some(Agreed::Tcp(greeted))) => greeted.fallback_reason = Some(reason),
+        Err(failure) if !is_final(failure) => {
+            *failure = failure.context(format_args!("{reason}; as a fallback"))
+        }
+        _ => {}
+    }
+    answer
+}
+
+async fn ask_on_tcp(
+    resources: &Resources,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+    data: &[u8],
+) -> Answer {
+    let mut stream = tcp::dial(resources, source, destination).await?;
+    let terms = Stream::terms(&resources.config);
+    stream.greet(&terms.encode(data)).await?;
+    let answer = stream.greeting().await?;
+    if Refusal::decode(&answer).is_some() {
+        return refused(Rejection::Refused(answer), TCP);
+    }
+    let (peer, peer_data) = Terms::decode(&answer)?;
+    Ok(Some(Agreed::Tcp(Greeted {
+        stream,
+        role: Role::Connector,
+        terms: terms.agree(&peer),
+        peer_data: Bytes::copy_from_slice(peer_data),
+        listener: None,
+        fallback_reason: None,
+    })))
+}
+
+async fn ask_on_rdma(
+    resources: &Arc<Resources>,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+    data: &[u8],
+) -> Answer {
     let path = find_path(resources, source, destination).await?;
     let device = path.adapter.device().name().to_owned();
     let (owner, data) = (resources.clone(), data.to_vec());
@@ -81,16 +183,14 @@ async fn attempt(
         CmEventKind::Rejected(rejection) => return refused(rejection, &device),
         other => return Err(unexpected(other)),
     };
-    let (peer, peer_data) = Terms::decode(&offer.private_data)
-        .map_err(|bad| Error::new(io::ErrorKind::InvalidData, bad.to_string()))?;
+    let (peer, peer_data) = Terms::decode(&offer.private_data)?;
     let peer_data = Bytes::copy_from_slice(peer_data);
     let establish = move || handshake.establish(&peer, peer_data).map(|()| handshake);
     let handshake = resources.blocking.run(establish).await?;
-    let link = Handshake::open(handshake, Role::Connector).await?;
-    Ok(Some(Connection::new(link)))
+    Ok(Some(Agreed::Rdma(handshake)))
 }
 
-fn refused(rejection: Rejection, device: &str) -> Result<Option<Connection>> {
+fn refused(rejection: Rejection, device: &str) -> Answer {
     let message = match rejection {
         Rejection::NoListener => format!("nobody listens there on {device}"),
         Rejection::Refused(data) => match Refusal::decode(&data) {

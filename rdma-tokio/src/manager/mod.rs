@@ -6,6 +6,8 @@ mod listener;
 mod path;
 mod requests;
 mod resources;
+mod tcp;
+mod unanswered;
 
 pub(crate) use connect::connect;
 pub use listener::Listener;

@@ -37,11 +37,7 @@ pub(crate) async fn find_path(
     let choose = move || {
         let destination = concrete(&owner, destination)?;
         let source = source.map(|ip| beside(ip.to_canonical(), destination));
-        if source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
-            return Err(Error::invalid(
-                "the source and the destination are not of one IP version",
-            ));
-        }
+        check_source(source, destination)?;
         Ok((
             source,
             destination,
@@ -62,6 +58,9 @@ pub(crate) async fn find_path(
 
 /// At least one. It can block.
 fn providers_toward(resources: &Resources, destination: IpAddr) -> Result<Vec<Provider>> {
+    if resources.config.is_tcp_only() {
+        return Err(super::resources::no_verbs());
+    }
     let mut providers = resources.providers().to_vec();
     providers.retain(|provider| provider.may_reach(destination));
     if !providers.is_empty() {
@@ -159,13 +158,8 @@ async fn expect(events: &mut CmEvents, wanted: fn(&CmEventKind) -> bool) -> Resu
 
 /// Gives "this host" an address: loopback, or that of a named adapter, which has no loopback. It can
 /// block.
-fn concrete(resources: &Resources, mut address: SocketAddr) -> Result<SocketAddr> {
-    address.set_ip(match address.ip().to_canonical() {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        ip => ip,
-    });
-    check_scope(address)?;
+fn concrete(resources: &Resources, address: SocketAddr) -> Result<SocketAddr> {
+    let address = this_host(address)?;
     let served = resources
         .providers()
         .iter()
@@ -190,6 +184,26 @@ fn concrete(resources: &Resources, mut address: SocketAddr) -> Result<SocketAddr
     Ok(own)
 }
 
+/// Checks a destination, and puts loopback for an unspecified one.
+pub(super) fn this_host(mut address: SocketAddr) -> Result<SocketAddr> {
+    address.set_ip(match address.ip().to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    });
+    check_scope(address)?;
+    Ok(address)
+}
+
+pub(super) fn check_source(source: Option<SocketAddr>, destination: SocketAddr) -> Result<()> {
+    match source.is_some_and(|source| source.is_ipv4() != destination.is_ipv4()) {
+        true => Err(Error::invalid(
+            "the source and the destination are not of one IP version",
+        )),
+        false => Ok(()),
+    }
+}
+
 pub(super) fn check_scope(address: SocketAddr) -> Result<()> {
     match address {
         SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
@@ -204,7 +218,7 @@ pub(super) fn check_scope(address: SocketAddr) -> Result<()> {
 }
 
 /// `ip` as a source for `destination`, whose link it shares.
-fn beside(ip: IpAddr, mut destination: SocketAddr) -> SocketAddr {
+pub(super) fn beside(ip: IpAddr, mut destination: SocketAddr) -> SocketAddr {
     destination.set_ip(ip);
     destination.set_port(0);
     destination

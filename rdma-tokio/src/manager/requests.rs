@@ -6,15 +6,22 @@ use super::{
     check_user_data,
     path::adapter_of,
     resources::Binding,
+    tcp,
+    unanswered::{Call, Unanswered},
 };
 use crate::{
     Connection, Credentials, Error, Result,
-    link::{Counters, Handshake, Link},
+    config::TCP,
+    link::{
+        Handshake, Link,
+        tcp::{Greeted, Stream},
+    },
     protocol::{Role, Terms, handshake::Refusal},
     queue_pair::Path,
     reactor::{CmEvents, CmStep, DropInBackground},
 };
 use bytes::Bytes;
+use futures::future::Either;
 use rdma_core::{CmEventKind, CmId, Offer};
 use std::{
     fmt,
@@ -58,6 +65,7 @@ pub struct Requests {
     pub(super) devices: Vec<String>,
     stopped: Pin<Box<WaitForCancellationFutureOwned>>,
     events: Vec<CmEvents>,
+    callers: Option<tcp::Callers>,
     address: SocketAddr,
     /// Why the latest of `events` ended.
     failure: Option<Error>,
@@ -65,20 +73,29 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub(crate) async fn bind(resources: Arc<Resources>, address: SocketAddr) -> Result<Self> {
+    pub(crate) async fn bind(
+        resources: Arc<Resources>,
+        address: SocketAddr,
+        with_tcp: bool,
+    ) -> Result<Self> {
         let blocking = resources.blocking.clone();
         let listen = move || {
             let super::bind::Bound {
                 ids,
                 events,
+                tcp,
                 address,
-            } = bind(&resources, address)?;
-            tracing::debug!(%address, providers = ids.len(), "listening");
+            } = bind(&resources, address, with_tcp)?;
+            let (port, callers) = tcp.unzip();
+            let mut devices = served_devices(&resources, &ids, address);
+            devices.extend(with_tcp.then(|| TCP.to_owned()));
+            tracing::debug!(%address, providers = ids.len(), with_tcp, "listening");
             Ok(Self {
-                devices: served_devices(&resources, &ids, address),
-                binding: resources.hold(ids)?,
+                devices,
+                binding: resources.hold((ids, port))?,
                 stopped: Box::pin(resources.stop.clone().cancelled_owned()),
                 events,
+                callers,
                 address,
                 failure: None,
                 resources,
@@ -107,16 +124,24 @@ impl Requests {
     /// Dropping the future loses no request.
     pub async fn next(&mut self) -> Result<Request> {
         loop {
-            let (id, events, offer) = poll_fn(|cx| self.poll_request(cx)).await?;
+            let (id, events, offer) = match poll_fn(|cx| self.poll_either(cx)).await? {
+                Either::Left(request) => request,
+                Either::Right(caller) => {
+                    return Ok(Request {
+                        peer_addr: caller.stream.peer_addr,
+                        pending: self.pending(Call::Tcp(caller.stream), TCP.to_owned()),
+                        terms: caller.terms,
+                        data: caller.data,
+                        peer_credentials: None,
+                        resources: self.resources.clone(),
+                    });
+                }
+            };
             let peer_addr = id.peer_addr().unwrap_or(self.address);
             let (device, port) = id.device().unwrap_or_default();
             let allowed = !device.is_empty() && self.resources.allows(&device, port);
             let peer_credentials = id.peer_credentials();
-            let pending = self.resources.blocking.guard(Unanswered {
-                request: Some((id, events)),
-                device,
-                counters: self.resources.counters.clone(),
-            });
+            let pending = self.pending(Call::Rdma(id, events), device);
             let refusal = match Terms::decode(&offer.private_data) {
                 Ok(_) if !allowed => Refusal::WrongDevice,
                 Ok((mut terms, data)) => {
@@ -144,11 +169,33 @@ impl Requests {
         }
     }
 
-    pub(crate) fn poll_request(
+    fn pending(&self, call: Call, device: String) -> Pending {
+        let counters = self.resources.counters.clone();
+        self.resources
+            .blocking
+            .guard(Unanswered::new(call, device, counters))
+    }
+
+    /// RDMA goes first, so that TCP's open port cannot crowd it out.
+    fn poll_either(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(CmId, CmEvents, Offer)>> {
-        if !self.events.is_empty() && self.stopped.as_mut().poll(cx).is_ready() {
+    ) -> Poll<Result<Either<CmRequest, tcp::Caller>>> {
+        match (self.poll_request(cx), &mut self.callers) {
+            (Poll::Pending, Some(callers)) => callers.poll_recv(cx).map(|caller| {
+                self.resources.check_running()?;
+                caller.map(Either::Right).ok_or_else(Error::runtime_gone)
+            }),
+            (request, _) => request.map_ok(Either::Left),
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        !self.events.is_empty() || self.callers.is_some()
+    }
+
+    pub(crate) fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmRequest>> {
+        if self.is_open() && self.stopped.as_mut().poll(cx).is_ready() {
             self.fail(Error::shut_down());
         }
         let mut index = 0;
@@ -176,7 +223,7 @@ impl Requests {
             });
             self.events.remove(index);
         }
-        let failure = self.failure.as_ref().filter(|_| self.events.is_empty());
+        let failure = self.failure.as_ref().filter(|_| !self.is_open());
         let context =
             |cause: &Error| cause.context(format_args!("cannot listen on {}", self.address));
         failure.map_or(Poll::Pending, |cause| Poll::Ready(Err(context(cause))))
@@ -185,6 +232,7 @@ impl Requests {
     fn fail(&mut self, cause: Error) {
         self.binding.close();
         self.events.clear();
+        self.callers = None;
         self.failure = Some(cause);
     }
 }
@@ -195,38 +243,8 @@ impl fmt::Debug for Requests {
     }
 }
 
+type CmRequest = (CmId, CmEvents, Offer);
 type Pending = DropInBackground<Unanswered>;
-
-/// A bare id that is dropped gives no reason, which the peer takes for another protocol.
-struct Unanswered {
-    request: Option<(CmId, CmEvents)>,
-    device: String,
-    counters: Arc<Counters>,
-}
-
-impl Unanswered {
-    fn take(mut self) -> (CmId, CmEvents) {
-        self.request
-            .take()
-            .expect("only consuming methods take the id")
-    }
-
-    fn reject(&mut self, data: &[u8]) -> Result<()> {
-        let Some((id, _events)) = self.request.take() else {
-            return Ok(());
-        };
-        self.counters
-            .count(&self.device, |stats| stats.rejections += 1);
-        Ok(id.reject(data)?)
-    }
-}
-
-impl Drop for Unanswered {
-    fn drop(&mut self) {
-        // The peer may be gone already.
-        let _ = self.reject(&Refusal::Application.encode(&[]));
-    }
-}
 
 /// A peer's request for a connection. Dropping it rejects it.
 pub struct Request {
@@ -294,19 +312,32 @@ impl Request {
     async fn handshake(self, data: &[u8], listener: Option<CancellationToken>) -> Result<Link> {
         check_user_data(data, MAX_ACCEPT_DATA)?;
         let Self {
-            pending,
+            mut pending,
             terms,
             data: peer_data,
             resources,
             ..
         } = self;
+        if let Some(mut stream) = pending.take_stream() {
+            let terms = Stream::terms(&resources.config).agree(&terms);
+            stream.greet(&terms.encode(data)).await?;
+            let greeted = Greeted {
+                stream,
+                role: Role::Acceptor,
+                terms,
+                peer_data,
+                listener,
+                fallback_reason: None,
+            };
+            return tcp::open(&resources, greeted).await;
+        }
         let (blocking, data) = (resources.blocking.clone(), data.to_vec());
         let accept = move || {
             let give_up = |id: &CmId, error| {
                 let _ = id.reject(&Refusal::NoResources.encode(&[]));
                 error
             };
-            let (id, events) = pending.into_inner().take();
+            let (id, events) = pending.into_inner().take_id();
             let (adapter, port) =
                 adapter_of(&resources, &id).map_err(|error| give_up(&id, error))?;
             let path = Path {

@@ -3,6 +3,7 @@
 use crate::{
     Config, Error, Result, Stats,
     adapter::{Adapter, NamedEvent},
+    config::TCP,
     link::Counters,
     memory::Backings,
     protocol::handshake::Refusal,
@@ -30,6 +31,12 @@ impl Binding {
     pub fn close(&self) {
         *self.0.lock() = None;
     }
+}
+
+/// For what needs a device, on an endpoint that has only TCP.
+pub(super) fn no_verbs() -> Error {
+    let message = "the device tcp carries connections only; raw queue pairs need an RDMA device";
+    Error::new(io::ErrorKind::Unsupported, message)
 }
 
 pub(crate) struct Resources {
@@ -66,7 +73,9 @@ impl Resources {
             adapters: Mutex::default(),
             routers: Mutex::default(),
         };
-        if let Some(name) = &resources.config.device {
+        if resources.config.is_tcp_only() {
+            resources.providers.get_or_init(Vec::new);
+        } else if let Some(name) = &resources.config.device {
             let adapter = resources.adapter(name)?;
             resources
                 .providers
@@ -85,8 +94,8 @@ impl Resources {
     /// The devices that the settings allow. It can block.
     pub fn device_names(&self) -> Vec<String> {
         match &self.config.device {
-            Some(name) => vec![name.clone()],
-            None => self
+            Some(name) if name != TCP => vec![name.clone()],
+            _ => self
                 .providers()
                 .iter()
                 .flat_map(Provider::device_names)
@@ -109,6 +118,9 @@ impl Resources {
 
     /// Opens a device at its first use, and again after it has failed. It can block.
     pub fn adapter(&self, name: &str) -> Result<Arc<Adapter>> {
+        if name == TCP {
+            return Err(no_verbs());
+        }
         let known = self.adapters.lock().get(name).cloned();
         let adapter = match known.filter(|adapter| !adapter.has_failed()) {
             Some(adapter) => adapter,

@@ -21,6 +21,14 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 type SizeClasses = Mutex<BTreeMap<usize, Arc<SizeClass>>>;
 
+pub(super) fn check_buffer_length(length: usize) -> Result<()> {
+    if length > LARGEST_BUFFER {
+        let message = format!("a buffer holds at most {LARGEST_BUFFER} bytes, not {length}");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
+}
+
 /// What the classes of a pool have in common.
 pub(super) struct Registry {
     id: u64,
@@ -137,10 +145,7 @@ impl Pool {
     /// The class for a buffer of any length. Sizes are rounded up by at most a quarter, so that
     /// there are few classes.
     pub fn class_holding(&self, length: usize) -> Result<Arc<SizeClass>> {
-        if length > LARGEST_BUFFER {
-            let message = format!("a buffer holds at most {LARGEST_BUFFER} bytes, not {length}");
-            return Err(Error::invalid(message));
-        }
+        check_buffer_length(length)?;
         let step = (length.next_power_of_two() / 8).max(512);
         Ok(self.class(length.max(1).next_multiple_of(step)))
     }

@@ -1,7 +1,8 @@
-use super::Lease;
+use super::{Lease, pool::check_buffer_length};
+use crate::{Error, Result};
 use bytes::{BufMut, Bytes, buf::UninitSlice};
 use std::{
-    fmt,
+    fmt, io,
     ops::{Deref, DerefMut, Range},
 };
 
@@ -14,22 +15,62 @@ use std::{
 ///
 /// [`Connection::buffer`]: crate::Connection::buffer
 pub struct RegisteredBuf {
-    lease: Lease,
+    memory: Memory,
     length: usize,
     capacity: usize,
+}
+
+enum Memory {
+    Pooled(Lease),
+    /// For TCP, which sends from anywhere.
+    Plain(Vec<u8>),
+}
+
+impl Memory {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Pooled(lease) => lease.bytes(),
+            Self::Plain(bytes) => bytes,
+        }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Pooled(lease) => lease.bytes_mut(),
+            Self::Plain(bytes) => bytes,
+        }
+    }
 }
 
 impl RegisteredBuf {
     pub(crate) fn new(lease: Lease, capacity: usize) -> Self {
         Self {
             capacity: capacity.min(lease.size()),
-            lease,
+            memory: Memory::Pooled(lease),
             length: 0,
         }
     }
 
-    pub(crate) fn lease(&self) -> &Lease {
-        &self.lease
+    pub(crate) fn plain(capacity: usize) -> Result<Self> {
+        check_buffer_length(capacity)?;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(capacity).map_err(|_| {
+            let message = format!("no memory for a buffer of {capacity} bytes");
+            Error::new(io::ErrorKind::OutOfMemory, message)
+        })?;
+        bytes.resize(capacity, 0);
+        Ok(Self {
+            memory: Memory::Plain(bytes),
+            length: 0,
+            capacity,
+        })
+    }
+
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        match &self.memory {
+            Memory::Pooled(lease) => Some(lease),
+            Memory::Plain(_) => None,
+        }
     }
 
     /// Takes the first `length` bytes, or all if there are fewer, as its contents.
@@ -49,7 +90,10 @@ impl RegisteredBuf {
 
     /// Makes it immutable and cheap to clone. The memory returns to the pool with the last clone.
     pub fn freeze(self) -> Bytes {
-        self.lease.freeze(0..self.length)
+        match self.memory {
+            Memory::Pooled(lease) => lease.freeze(0..self.length),
+            Memory::Plain(bytes) => Bytes::from(bytes).slice(..self.length),
+        }
     }
 }
 
@@ -78,7 +122,7 @@ unsafe impl BufMut for RegisteredBuf {
     }
 
     fn chunk_mut(&mut self) -> &mut UninitSlice {
-        UninitSlice::new(&mut self.lease.bytes_mut()[self.length..self.capacity])
+        UninitSlice::new(&mut self.memory.bytes_mut()[self.length..self.capacity])
     }
 }
 
@@ -86,13 +130,13 @@ impl Deref for RegisteredBuf {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.lease.bytes()[..self.length]
+        &self.memory.bytes()[..self.length]
     }
 }
 
 impl DerefMut for RegisteredBuf {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.lease.bytes_mut()[..self.length]
+        &mut self.memory.bytes_mut()[..self.length]
     }
 }
 

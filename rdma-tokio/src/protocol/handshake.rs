@@ -58,6 +58,12 @@ impl fmt::Display for BadHello {
     }
 }
 
+impl From<BadHello> for crate::Error {
+    fn from(bad: BadHello) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, bad.to_string())
+    }
+}
+
 impl Terms {
     pub fn has_immediate_data(&self) -> bool {
         self.features.contains(Features::IMMEDIATE_DATA)

@@ -45,8 +45,8 @@ pub(crate) struct Tuning {
     pub probe_byte: Option<ProbeByte>,
 }
 
-#[cfg(any(test, feature = "__fuzzing"))]
 impl Tuning {
+    /// For a wire that completes every request, in order.
     pub const PLAIN: Self = Self {
         credit_threshold: None,
         signal_interval: 1,

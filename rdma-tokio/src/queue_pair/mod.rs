@@ -67,7 +67,7 @@ impl<S: Requests> Monitor<S> {
     /// Fails once the completion queue has been drained: it may hold what the peer sent before it
     /// went, or a failed request that says more than `cause`.
     pub fn drain_and_fail(&self, cause: Error) {
-        self.queue().drain();
+        self.drain();
         Self::fail(self, cause);
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    /// A shared receive queue has no `handle`.
+    /// A shared receive queue and a TCP link have no `handle`.
     pub fn new(
         handle: Option<Arc<QueuePair>>,
         slot: Slot,

@@ -25,17 +25,17 @@ pub(super) fn segments(
 ) -> Result<Segments> {
     let mut segments = Segments::new();
     for buffer in buffers {
-        if !adapter.pool.has_lent(buffer.lease()) {
+        let Some(lease) = buffer.lease().filter(|lease| adapter.pool.has_lent(lease)) else {
             return Err(Error::invalid(format!(
                 "a buffer is not registered with {} on this endpoint; take it from this port",
                 adapter.device().name()
             )));
-        }
+        };
         let length = match usage {
             Use::Source => buffer.len(),
             Use::Sink => buffer.capacity(),
         };
-        segments.extend((length > 0).then(|| buffer.lease().segment(0, length)));
+        segments.extend((length > 0).then(|| lease.segment(0, length)));
     }
     if segments.len() > limit as usize {
         return Err(Error::invalid(format!(

@@ -40,12 +40,14 @@ use tokio::net::ToSocketAddrs;
 pub struct Listener(Requests);
 
 impl Listener {
-    /// Listens as [`Endpoint::listen`] does, on every device that serves the address.
+    /// Listens as [`Endpoint::listen`] does, on every device that serves the address, but never
+    /// on TCP.
     ///
     /// # Errors
     /// `AddrInUse`, or `AddrNotAvailable` if no device serves the address.
     pub async fn bind(endpoint: &Endpoint, address: impl ToSocketAddrs) -> Result<Self> {
-        endpoint.listen_for_requests(address).await.map(Self)
+        let bind = |address| Requests::bind(endpoint.0.clone(), address, false);
+        endpoint.0.first_that_works(address, bind).await.map(Self)
     }
 
     /// The address, with the port that was picked.

@@ -51,7 +51,7 @@ impl Pooled {
 impl Drop for Pooled {
     fn drop(&mut self) {
         self.shared.close();
-        self.shared.queue().drain();
+        self.shared.drain();
         if let Some(queue) = self.shared.inspect(|state| state.shared_queue.take()) {
             self.shared.release(queue.destroy().is_ok());
         }

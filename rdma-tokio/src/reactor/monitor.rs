@@ -56,8 +56,8 @@ type Guard<'a, S> = MutexGuard<'a, Locked<S>>;
 
 pub(crate) struct Monitor<S: Waitable> {
     locked: Mutex<Locked<S>>,
-    /// Where the changes come from that tasks wait for.
-    queue: Arc<SharedCq>,
+    /// Where the changes come from that tasks wait for, unless a task of the owner's brings them.
+    queue: Option<Arc<SharedCq>>,
     runtime: Handle,
 }
 
@@ -79,19 +79,36 @@ impl<S: Monitored> Wake for Monitor<S> {
 
 impl<S: Monitored> Monitor<S> {
     pub fn new(state: S, reservation: &Reservation) -> Arc<Self> {
+        let (queue, runtime) = (reservation.queue(), reservation.runtime());
+        Self::on(state, Some(queue.clone()), runtime.clone())
+    }
+
+    pub fn on(state: S, queue: Option<Arc<SharedCq>>, runtime: Handle) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             locked: Mutex::new(Locked {
                 state,
                 waiters: Waiters::new(),
                 ticker: Some(this.clone()),
             }),
-            queue: reservation.queue().clone(),
-            runtime: reservation.runtime().clone(),
+            queue,
+            runtime,
         })
     }
 
-    pub fn queue(&self) -> &Arc<SharedCq> {
-        &self.queue
+    #[inline]
+    pub fn queue(&self) -> Option<&Arc<SharedCq>> {
+        self.queue.as_ref()
+    }
+
+    /// Takes every completion that is in the queue now.
+    pub fn drain(&self) {
+        self.queue().inspect(|queue| queue.drain());
+    }
+
+    #[inline]
+    fn note_runnable_task(&self) {
+        self.queue()
+            .inspect(|queue| queue.pacer().note_runnable_task());
     }
 
     /// Uses the state for something that nobody waits for. It runs no waker and no destructor.
@@ -205,7 +222,7 @@ impl<S: Monitored> Monitor<S> {
                 true => drop(locked),
                 false => Self::unlock(locked),
             }
-            self.queue.help();
+            self.queue().inspect(|queue| queue.help());
             locked = self.locked.lock();
             awaited = locked.waiters.awaited(ticket, asked);
         }
@@ -214,7 +231,7 @@ impl<S: Monitored> Monitor<S> {
             return Poll::Ready(locked);
         }
         if state.hands_over() {
-            self.queue.pacer().note_runnable_task();
+            self.note_runnable_task();
         }
         let _replaced = waiters.join(ticket, awaited, Some(cx.waker()));
         // With nothing there, taking a place gives nobody a turn.
@@ -228,7 +245,7 @@ impl<S: Monitored> Monitor<S> {
     /// Keeps the place of a task that has spent its budget, and that tokio will poll again.
     #[cold]
     fn pause(&self, ticket: &mut Ticket, asked: S::Awaited) {
-        self.queue.pacer().note_runnable_task();
+        self.note_runnable_task();
         let mut locked = self.locked.lock();
         let awaited = locked.waiters.awaited(ticket, asked);
         locked.waiters.join(ticket, awaited, None);

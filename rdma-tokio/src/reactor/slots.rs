@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 /// One owner's place on a completion queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Slot {
     index: u16,
     generation: u16,

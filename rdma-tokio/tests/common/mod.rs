@@ -11,6 +11,17 @@ pub fn device() -> String {
     std::env::var("RDMA_TEST_DEVICE").unwrap_or_else(|_| "shm".into())
 }
 
+/// What the device with this name can do. TCP is no device, and does all that `shm` does.
+pub fn attributes_of(name: &str) -> rdma_core::DeviceAttributes {
+    let device = rdma_core::Device::open(if name == "tcp" { "shm" } else { name });
+    device.unwrap().attributes().clone()
+}
+
+/// A figure that only a device has, such as the number of completion queues.
+pub fn unless_tcp(figure: u64) -> u64 {
+    if device() == "tcp" { 0 } else { figure }
+}
+
 pub fn in_vm() -> bool {
     std::env::var_os("RDMA_TEST_VM").is_some()
 }

@@ -18,7 +18,7 @@ async fn a_failed_queue_pair_resolves_all_with_the_first_cause_and_spares_its_ne
     let (clients, servers) = (endpoint(config()), endpoint(config()));
     let (doomed, its_server) = connect(&clients, &servers).await;
     let (neighbour, other_server) = connect(&clients, &servers).await;
-    assert_eq!(clients.stats().completion_queues, 1);
+    assert_eq!(clients.stats().completion_queues, unless_tcp(1));
     let grant = its_server.grant(vec![0; 64], Rights::READ).await.unwrap();
     let token = grant.token();
     grant.revoke().await.unwrap();

@@ -76,11 +76,7 @@ async fn a_limit_that_is_too_small_is_named_with_the_amount_and_the_fix() {
         let accept = async { requests.next().await.unwrap().accept(&[]).await };
         let (connected, accepted) =
             bounded(async { tokio::join!(client.connect(address), accept) }).await;
-        if !rdma_core::Device::open(&device())
-            .unwrap()
-            .attributes()
-            .pins_memory
-        {
+        if !attributes_of(&device()).pins_memory {
             return exchange(&connected.unwrap(), &accepted.unwrap()).await;
         }
         let error = accepted.unwrap_err();

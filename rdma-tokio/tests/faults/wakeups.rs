@@ -93,7 +93,7 @@ async fn ten_batches_behind_one_event_are_all_delivered() {
         bounded(load).await.0.unwrap();
         pairs.push((client, Arc::new(server)));
     }
-    assert_eq!(servers.stats().completion_queues, 1);
+    assert_eq!(servers.stats().completion_queues, unless_tcp(1));
     let mut readers = Vec::new();
     for (_, server) in &pairs {
         let server = server.clone();

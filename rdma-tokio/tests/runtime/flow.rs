@@ -45,7 +45,7 @@ async fn a_connection_that_is_never_read_starves_no_other() {
         assert!(admitted < 20, "{admitted} messages are buffered");
         transfer_both_ways(&second, &[1, 100_000]).await;
         transfer_both_ways(&connect(&endpoint, &endpoint).await, &[100_000]).await;
-        assert_eq!(endpoint.stats().completion_queues, 1);
+        assert_eq!(endpoint.stats().completion_queues, unless_tcp(1));
         expect_all(&flooded.1, vec![8000; admitted]).await;
     }
 }

@@ -182,7 +182,10 @@ async fn a_grant_outlives_its_connection_without_holding_it_open() {
     ok(server.recv()).await;
     drop((client, server));
     eventually("the teardown", || endpoint.stats().connections == 0).await;
-    eventually("only the grant", || endpoint.stats().pinned_bytes == 4).await;
+    eventually("only the grant", || {
+        endpoint.stats().pinned_bytes == unless_tcp(4)
+    })
+    .await;
     assert_eq!(ok(grant.revoke()).await, b"last");
     assert_eq!(endpoint.stats().pinned_bytes, 0);
 }

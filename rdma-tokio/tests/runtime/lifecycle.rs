@@ -130,7 +130,7 @@ async fn shutdown_delivers_what_was_admitted_and_keeps_what_had_arrived() {
     let stats = leaving.stats();
     assert_eq!((stats.connections, stats.completion_queues), (0, 0));
     assert_eq!((stats.messages_sent, stats.failures_aborted), (2, 0));
-    assert!(stats.completions > 0);
+    assert!(stats.completions >= unless_tcp(1));
     bounded(leaving.shutdown()).await;
 }
 

@@ -117,6 +117,6 @@ async fn the_slowest_of_100_busy_connections_on_one_queue_gets_half_the_mean() {
     let config = config().buffer_size(256).send_depth(4).recv_depth(4);
     let (client, server) = (endpoint(config.clone()), endpoint(config));
     let pairs = pairs(&client, &server, 100).await;
-    assert_eq!(client.stats().completion_queues, 1);
+    assert_eq!(client.stats().completion_queues, unless_tcp(1));
     assert_fair_shares(pairs, if in_vm() { 20 } else { 100 }).await;
 }

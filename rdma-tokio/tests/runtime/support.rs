@@ -6,14 +6,14 @@ pub use rdma_tokio::*;
 pub use std::{io::ErrorKind, pin::pin, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use rdma_core::{Device, DeviceAttributes, Transport};
+use rdma_core::{DeviceAttributes, Transport};
 use std::{fmt::Debug, process::Command};
 
 /// How long a test watches for something that must not happen.
 pub const A_WHILE: Duration = Duration::from_millis(100);
 
 pub fn attributes() -> DeviceAttributes {
-    Device::open(&device()).unwrap().attributes().clone()
+    attributes_of(&device())
 }
 
 pub fn is_iwarp() -> bool {

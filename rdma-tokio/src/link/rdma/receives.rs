@@ -3,20 +3,17 @@
 use super::{Session, SizeClasses, Target};
 use crate::{
     Result,
+    link::arena::Arena,
     memory::Lease,
     protocol::{Fault, HEADER_LENGTH, Kind, Payload, Size, Terms, sizing},
     queue_pair::RECEIVE_TAG,
 };
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use rdma_core::{Completion, ReceiveRequest, Segment};
 use smallvec::SmallVec;
 use std::{collections::VecDeque, ops::Range};
 
 const LONGEST_CHAIN: usize = 16;
-/// Below this, copying is cheaper than handing a buffer over.
-const LONGEST_IN_ARENA: usize = 16 << 10;
-const SMALLEST_ARENA: usize = 256;
-const LARGEST_ARENA: usize = 64 << 10;
 
 /// What a receive's completion says.
 #[derive(Clone, Copy)]
@@ -239,7 +236,7 @@ impl Payload for Arrived<'_> {
             buffer,
             range,
         } = self;
-        if range.len() <= LONGEST_IN_ARENA {
+        if range.len() <= Arena::LONGEST {
             return receives.arena.copy(&buffer.bytes()[range]);
         }
         // With a replacement in hand, keeping every message stalls nothing.
@@ -249,31 +246,5 @@ impl Payload for Arrived<'_> {
             return std::mem::replace(buffer, replacement).freeze(range);
         }
         Bytes::copy_from_slice(&buffer.bytes()[range])
-    }
-}
-
-/// Memory for small messages that is reused once they have been dropped. It has two halves, since
-/// the latest message is often still alive when the next arrives.
-#[derive(Default)]
-struct Arena {
-    current: BytesMut,
-    previous: BytesMut,
-    size: usize,
-}
-
-impl Arena {
-    #[inline]
-    fn copy(&mut self, bytes: &[u8]) -> Bytes {
-        if !self.current.try_reclaim(bytes.len()) {
-            std::mem::swap(&mut self.current, &mut self.previous);
-            if !self.current.try_reclaim(bytes.len()) {
-                self.size = (self.size * 2)
-                    .clamp(SMALLEST_ARENA, LARGEST_ARENA)
-                    .max(bytes.len());
-                self.current = BytesMut::with_capacity(self.size);
-            }
-        }
-        self.current.extend_from_slice(bytes);
-        self.current.split().freeze()
     }
 }

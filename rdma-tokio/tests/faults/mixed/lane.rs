@@ -77,7 +77,7 @@ impl Lane {
         turns: &Arc<RwLock<()>>,
         plan: &mut Plan,
     ) -> Self {
-        let device = rdma_core::Device::open(far.params().device()).unwrap();
+        let device = attributes_of(far.params().device());
         Self {
             random: plan.random.fork(),
             near: near.clone(),
@@ -90,7 +90,7 @@ impl Lane {
             },
             grant: None,
             memory: Vec::new(),
-            has_atomics: device.attributes().atomics,
+            has_atomics: device.atomics,
             longest_read: match plan.keeps_reads_apart() {
                 true => near.params().mtu().bytes() as usize,
                 false => usize::MAX,

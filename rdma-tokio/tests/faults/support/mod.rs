@@ -8,7 +8,8 @@ mod rig;
 pub mod rogue;
 
 pub use crate::common::{
-    DEADLINE, bounded, config, connect, device, endpoint, eventually, pair, pair_with, pattern,
+    DEADLINE, attributes_of, bounded, config, connect, device, endpoint, eventually, pair,
+    pair_with, pattern, unless_tcp,
 };
 pub use rdma_tokio::{Bytes, Config, Connection, Endpoint, Error, Rights, WaitMode};
 pub use rig::Rig;
@@ -94,6 +95,5 @@ pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
 
 /// Whether the device under test is an iWARP one, which seldom says why a connection ended.
 pub fn is_iwarp() -> bool {
-    let device = rdma_core::Device::open(&device()).unwrap();
-    device.attributes().transport == rdma_core::Transport::Iwarp
+    attributes_of(&device()).transport == rdma_core::Transport::Iwarp
 }

@@ -1,0 +1,216 @@
+//! Dialling and listening on TCP, up to the greetings.
+
+use super::{
+    Resources,
+    path::{beside, check_source, this_host},
+};
+use crate::{
+    Error, Result,
+    link::{
+        Link,
+        tcp::{Greeted, Stream},
+    },
+    protocol::{Terms, handshake::Refusal},
+};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use socket2::SockRef;
+use std::{
+    future::poll_fn,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::Instrument;
+
+/// The sockets that may be waiting to say hello or to be looked at. The kernel keeps the others.
+const MOST_UNREAD: usize = 256;
+/// A socket that has been silent for this long makes way for a new one.
+const GRACE: Duration = Duration::from_secs(1);
+/// After an error such as a lack of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
+    match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    }
+}
+
+fn with_tcp_port(resources: &Resources, mut address: SocketAddr) -> SocketAddr {
+    address.set_port(resources.config.tcp_port.unwrap_or(address.port()));
+    address
+}
+
+pub(super) async fn dial(
+    resources: &Resources,
+    source: Option<IpAddr>,
+    destination: SocketAddr,
+) -> Result<Stream> {
+    let destination = with_tcp_port(resources, this_host(destination)?);
+    let source = source.map(|ip| beside(ip.to_canonical(), destination));
+    check_source(source, destination)?;
+    // The link's task will need the endpoint's runtime, which may not be the caller's.
+    let is_running = resources.blocking.runtime().spawn(async {});
+    is_running.await.map_err(|_| Error::runtime_gone())?;
+    let connect = async {
+        let socket = socket_for(destination)?;
+        source.map_or(Ok(()), |source| socket.bind(source))?;
+        socket.connect(destination).await
+    };
+    Stream::new(connect.await.map_err(|cause| match cause.kind() {
+        kind @ io::ErrorKind::ConnectionRefused => {
+            Error::caused_by(kind, "nobody listens there on tcp".to_owned(), cause)
+        }
+        _ => Error::io(&format!("reach {destination} on tcp"), cause),
+    })?)
+}
+
+pub(super) async fn open(resources: &Resources, greeted: Greeted) -> Result<Link> {
+    let Resources {
+        config,
+        blocking,
+        counters,
+        backings,
+        ..
+    } = resources;
+    resources.check_running()?;
+    greeted.open(config, blocking, counters, backings).await
+}
+
+/// A peer that has said hello.
+pub(super) struct Caller {
+    pub stream: Stream,
+    pub terms: Terms,
+    pub data: Bytes,
+    _place: OwnedSemaphorePermit,
+}
+
+type Shared = Arc<Mutex<Option<TcpListener>>>;
+
+/// A listening socket. Its port is free when the drop returns.
+pub(super) struct Port {
+    listener: Shared,
+    _stop: DropGuard,
+    pub number: u16,
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        let _listener = self.listener.lock().take();
+    }
+}
+
+pub(super) type Callers = mpsc::UnboundedReceiver<Caller>;
+
+/// It must be called within the endpoint's runtime.
+pub(super) fn listen(resources: &Resources, address: SocketAddr) -> Result<(Port, Callers)> {
+    let address = with_tcp_port(resources, address);
+    let bind = || {
+        let socket = socket_for(address)?;
+        socket.set_reuseaddr(true)?;
+        if address.is_ipv6() {
+            SockRef::from(&socket).set_only_v6(false)?;
+        }
+        socket.bind(address)?;
+        let listener = socket.listen(resources.config.backlog.max(super::bind::LEAST_UNREAD))?;
+        Ok((listener.local_addr()?.port(), listener))
+    };
+    let (number, listener) = bind().map_err(|cause: io::Error| {
+        let reason = match cause.kind() {
+            io::ErrorKind::AddrInUse if resources.config.is_tcp_only() => {
+                "the address is already in use".to_owned()
+            }
+            io::ErrorKind::AddrInUse => "the address is already in use on TCP; iWARP takes the \
+                TCP port too, so there set tcp_port at both ends"
+                .to_owned(),
+            _ => cause.to_string(),
+        };
+        let message = format!("cannot listen on {address}: {reason}");
+        Error::caused_by(cause.kind(), message, cause)
+    })?;
+    let listener = Arc::new(Mutex::new(Some(listener)));
+    let (stop, (sender, callers)) = (CancellationToken::new(), mpsc::unbounded_channel());
+    let accept = accept_all(listener.clone(), sender, resources.config.connect_timeout);
+    let task = stop.clone().run_until_cancelled_owned(accept);
+    tokio::spawn(task.instrument(resources.span.clone()));
+    let port = Port {
+        listener,
+        _stop: stop.drop_guard(),
+        number,
+    };
+    Ok((port, callers))
+}
+
+async fn accept_all(listener: Shared, callers: mpsc::UnboundedSender<Caller>, deadline: Duration) {
+    let (places, crowded) = (
+        Arc::new(Semaphore::new(MOST_UNREAD)),
+        Arc::new(Notify::new()),
+    );
+    loop {
+        let accepted = poll_fn(|cx| match &*listener.lock() {
+            Some(listener) => listener.poll_accept(cx).map(Some),
+            None => Poll::Ready(None),
+        });
+        let socket = match accepted.await {
+            None => return,
+            Some(Ok((socket, _))) => socket,
+            Some(Err(error)) => {
+                tracing::debug!(%error, "cannot accept on TCP");
+                crowded.notify_one();
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
+        };
+        if places.available_permits() == 0 {
+            crowded.notify_one();
+        }
+        let Ok(place) = places.clone().acquire_owned().await else {
+            return;
+        };
+        let (callers, crowded) = (callers.clone(), crowded.clone());
+        let hear = async move {
+            let displaced = async {
+                sleep(GRACE).await;
+                crowded.notified().await;
+            };
+            tokio::select! {
+                biased;
+                () = callers.closed() => {}
+                heard = timeout(deadline, hear(socket, place)) => match heard {
+                    Ok(Ok(caller)) => drop(callers.send(caller)),
+                    Ok(Err(cause)) => tracing::debug!(%cause, "dropped a TCP connection"),
+                    Err(_) => tracing::debug!("dropped a silent TCP connection"),
+                },
+                () = displaced => tracing::debug!("dropped a silent TCP connection for a new one"),
+            }
+        };
+        tokio::spawn(hear.in_current_span());
+    }
+}
+
+async fn hear(socket: TcpStream, place: OwnedSemaphorePermit) -> Result<Caller> {
+    let mut stream = Stream::new(socket)?;
+    let peer_addr = stream.peer_addr;
+    let hello = (stream.greeting().await).map_err(|error| error.context(peer_addr))?;
+    match Terms::decode(&hello) {
+        Ok((terms, data)) => Ok(Caller {
+            stream,
+            terms,
+            data: Bytes::copy_from_slice(data),
+            _place: place,
+        }),
+        Err(cause) => {
+            stream.refuse(&Refusal::BadHello.encode(&[]))?;
+            Err(Error::from(cause).context(peer_addr))
+        }
+    }
+}
