@@ -16,6 +16,7 @@ mod environment;
 mod flow;
 mod foreign;
 mod grants;
+mod layers;
 mod lifecycle;
 mod link;
 mod listening;
