@@ -1,6 +1,6 @@
 //! Who may reach granted memory, and until when.
 
-use crate::support::*;
+use crate::{pages::assert_refused, support::*};
 
 fn all_rights() -> Rights {
     match attributes().atomics {
@@ -14,16 +14,6 @@ fn altered(token: Token, change: impl FnOnce(&mut [u8])) -> Token {
     let mut bytes = token.to_bytes();
     change(&mut bytes);
     Token::from_bytes(&bytes).unwrap()
-}
-
-/// The device refuses the access, which ends the connection. Soft-iWARP gives no reason.
-#[track_caller]
-fn assert_refused<T>(outcome: Result<T>) {
-    let error = outcome.err().expect("the access went through");
-    assert!(
-        is_iwarp() || error.kind() == ErrorKind::PermissionDenied,
-        "{error}"
-    );
 }
 
 #[tokio::test]

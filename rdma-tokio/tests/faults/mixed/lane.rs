@@ -6,7 +6,7 @@ use bytes::BufMut;
 use fastrand::Rng;
 use rdma_tokio::{Grant, Token};
 use std::{collections::VecDeque, pin::pin};
-use tokio::sync::{RwLock, mpsc::UnboundedReceiver};
+use tokio::sync::mpsc::UnboundedReceiver;
 
 pub struct Lane {
     pub random: Rng,
@@ -14,14 +14,13 @@ pub struct Lane {
     pub near: Arc<Connection>,
     /// The end that grants memory to it.
     pub far: Arc<Connection>,
+    /// Those of the near and the far end.
+    pub endpoints: [Endpoint; 2],
     pub messages: Messages,
     pub grant: Option<Grant>,
     /// What the granted memory holds once every operation so far has landed.
     pub memory: Vec<u8>,
     pub has_atomics: bool,
-    pub longest_read: usize,
-    /// Shared by the lanes of one direction, if [`Plan::keeps_reads_apart`].
-    pub turns: Option<Arc<RwLock<()>>>,
 }
 
 /// The messages of one lane. Each begins with the lane's number; an empty one is lane 0's.
@@ -73,8 +72,8 @@ impl Lane {
         lane: u8,
         near: &Arc<Connection>,
         far: &Arc<Connection>,
+        endpoints: [&Endpoint; 2],
         arrivals: UnboundedReceiver<Bytes>,
-        turns: &Arc<RwLock<()>>,
         plan: &mut Plan,
     ) -> Self {
         let device = attributes_of(far.params().device());
@@ -82,6 +81,7 @@ impl Lane {
             random: plan.random.fork(),
             near: near.clone(),
             far: far.clone(),
+            endpoints: endpoints.map(Endpoint::clone),
             messages: Messages {
                 lane,
                 made: 0,
@@ -91,11 +91,6 @@ impl Lane {
             grant: None,
             memory: Vec::new(),
             has_atomics: device.atomics,
-            longest_read: match plan.keeps_reads_apart() {
-                true => near.params().mtu().bytes() as usize,
-                false => usize::MAX,
-            },
-            turns: plan.keeps_reads_apart().then(|| turns.clone()),
         }
     }
 
@@ -109,6 +104,9 @@ impl Lane {
     pub async fn payload(&mut self, data: Vec<u8>) -> Bytes {
         if data.is_empty() || self.random.u8(..4) > 0 {
             return data.into();
+        }
+        if self.random.bool() {
+            return self.endpoints[0].register(data).await.unwrap().freeze();
         }
         let mut buffer = self.near.buffer(data.len()).await.unwrap();
         buffer.put_slice(&data);

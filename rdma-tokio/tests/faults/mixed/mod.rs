@@ -5,6 +5,7 @@
 //! begin, and `RDMA_MIXED_ONLY` (such as `send,read`) narrows the operations.
 
 mod lane;
+mod lists;
 mod operations;
 mod plan;
 
@@ -52,11 +53,14 @@ async fn round(mut plan: Plan) {
     let link = plan.link();
     let ends = <[_; 2]>::from(link.pair().await).map(Arc::new);
     let (mut lanes, mut sorters) = (Vec::new(), Vec::new());
-    for (near, far) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
-        let (mut inboxes, turns) = (Vec::new(), Arc::default());
+    for (near, far, endpoints) in [
+        (&ends[0], &ends[1], [&link.near, &link.far]),
+        (&ends[1], &ends[0], [&link.far, &link.near]),
+    ] {
+        let mut inboxes = Vec::new();
         for number in 0..plan.lanes {
             let (inbox, arrivals) = mpsc::unbounded_channel();
-            let mut lane = Lane::new(number as u8, near, far, arrivals, &turns, &mut plan);
+            let mut lane = Lane::new(number as u8, near, far, endpoints, arrivals, &mut plan);
             lane.token().await;
             inboxes.push(inbox);
             lanes.push(lane);
@@ -92,8 +96,8 @@ async fn drive(mut lane: Lane, steps: usize, lull: Duration, everyone: Arc<Barri
         }
         lane.step().await;
     }
-    lane.perform("catch_up").await;
-    lane.perform("revoke").await;
+    lane.catch_up().await;
+    lane.revoke().await;
     lane
 }
 

@@ -31,6 +31,10 @@ operations! {
     joined_writes: 1,
     write_and_notify: 2,
     atomics: 2,
+    send_vectored: 2,
+    read_list: 2,
+    write_list: 2,
+    share: 1,
     revoke: 1,
     cancel_send: 1,
     cancel_feed: 1,
@@ -38,10 +42,10 @@ operations! {
     cancel_write: 1,
     cancel_atomic: 1,
     cancel_grant: 1,
+    cancel_read_list: 1,
+    cancel_write_list: 1,
+    cancel_share: 1,
 }
-
-/// The operations that post a READ or an atomic.
-const READING: &[&str] = &["read", "atomics", "revoke", "cancel_read", "cancel_atomic"];
 
 /// Each operation's name, as often as its weight.
 static CHOICES: LazyLock<Vec<&str>> = LazyLock::new(|| {
@@ -59,23 +63,7 @@ static CHOICES: LazyLock<Vec<&str>> = LazyLock::new(|| {
 impl Lane {
     pub async fn step(&mut self) {
         let name = CHOICES[self.random.usize(..CHOICES.len())];
-        self.perform(name).await;
-    }
-
-    pub async fn perform(&mut self, name: &str) {
-        match self.turns.clone() {
-            None => self.call(name).await,
-            Some(turns) if READING.contains(&name) => {
-                let _alone = turns.write().await;
-                self.near.flush().await.unwrap();
-                self.call(name).await;
-                self.settle().await;
-            }
-            Some(turns) => {
-                let _together = turns.read().await;
-                self.call(name).await;
-            }
-        }
+        self.call(name).await;
     }
 
     /// Behind this READ, no request that was cancelled or has merely left is in flight.
@@ -114,9 +102,19 @@ impl Lane {
         try_join_all(sends).await.unwrap();
     }
 
+    async fn send_vectored(&mut self) {
+        let (mut rest, mut parts) = (self.certain_message().await, Vec::new());
+        for _ in 0..self.random.u8(..5) {
+            let part = rest.split_to(self.length(rest.len()));
+            parts.push(self.payload(part.into()).await);
+        }
+        parts.push(rest);
+        self.near.send_vectored(parts).await.unwrap();
+    }
+
     async fn read(&mut self) {
         let token = self.token().await;
-        let (offset, length) = self.range(self.longest_read);
+        let (offset, length) = self.range(usize::MAX);
         let found = self.near.read(&token, offset as u64, length).await.unwrap();
         assert!(
             found == self.memory[offset..][..length],
@@ -191,7 +189,7 @@ impl Lane {
     }
 
     /// The next one-sided operation makes a new grant.
-    async fn revoke(&mut self) {
+    pub async fn revoke(&mut self) {
         self.settle().await;
         if let Some(grant) = self.grant.take() {
             let memory = grant.revoke().await.unwrap();
@@ -216,7 +214,7 @@ impl Lane {
 
     async fn cancel_read(&mut self) {
         let token = self.token().await;
-        let (offset, length) = self.range(self.longest_read);
+        let (offset, length) = self.range(usize::MAX);
         let read = self.near.read(&token, offset as u64, length);
         if let Some(found) = cancel(&mut self.random, read).await {
             assert!(

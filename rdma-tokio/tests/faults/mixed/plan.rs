@@ -43,14 +43,6 @@ impl Plan {
         let kind = pick(&mut self.random, &kinds);
         Link::between(self.configs.clone(), || kind(Profile::new()))
     }
-
-    /// Soft-RoCE can fail a queue pair when it sends a READ or an atomic again together with SENDs
-    /// or WRITEs: `check_ack` in `rxe_comp.c` takes the repeated answers for errors, and may even
-    /// complete a partial READ as a success. So under loss each has its direction to itself, and a
-    /// READ is one packet, which a credit update's acknowledgement cannot split. No reset is excused.
-    pub fn keeps_reads_apart(&self) -> bool {
-        self.lossy && is_soft_roce()
-    }
 }
 
 fn settings(random: &mut Rng, short_keepalive: Option<Duration>, lossy: bool) -> Config {
