@@ -3,6 +3,7 @@
 mod doctor;
 mod grpc;
 mod kv;
+mod pages;
 mod process;
 mod released;
 
@@ -46,6 +47,7 @@ async fn no_example_panics_when_its_output_is_closed() {
         ("http", ""),
         ("kv", "--pair -c 1 -n 1"),
         ("many_connections", "1"),
+        ("pages", "--pair --pages 1 -n 1"),
         ("pingpong", "--pair -e -n 1"),
         ("verbs_pingpong", "--pair -e -n 1 -d shm"),
     ] {
