@@ -38,6 +38,9 @@ struct Flags {
     /// Only these parts [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Only the ratios whose work contains one of these, such as "pages,KiB stream"
+    #[arg(long, value_delimiter = ',', conflicts_with = "only")]
+    rows: Vec<String>,
     /// The folder for the tables and charts
     #[arg(long, default_value = "target/benchmarks")]
     out: PathBuf,
@@ -46,6 +49,7 @@ struct Flags {
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
     Ratios,
+    Copies,
     Charts,
     Costs,
     Scale,
@@ -61,13 +65,21 @@ fn run(flags: &Flags) -> Result<()> {
         !on_shm || flags.host.is_none(),
         "shm reaches only this host; name an adapter with -d"
     );
-    for part in [Part::Ratios, Part::Charts, Part::Costs, Part::Scale] {
-        if !flags.only.is_empty() && !flags.only.contains(&part) {
+    for part in [
+        Part::Ratios,
+        Part::Copies,
+        Part::Charts,
+        Part::Costs,
+        Part::Scale,
+    ] {
+        let is_chosen = flags.only.is_empty() || flags.only.contains(&part);
+        if !is_chosen || (!flags.rows.is_empty() && part != Part::Ratios) {
             continue;
         }
         match (part, on_shm) {
             (Part::Ratios, true) => shm::ratios(&runner)?,
             (Part::Ratios, false) => verbs::ratios(&runner)?,
+            (Part::Copies, _) => runner.save("copies.md", &table::copies(&runner)?)?,
             (Part::Charts, true) => shm::charts(&runner)?,
             (Part::Charts, false) => verbs::charts(&runner)?,
             (Part::Costs, true) => shm::costs(&runner)?,

@@ -40,6 +40,11 @@ pub fn tcp(size: u64, flags: &str, iters: u64) -> Program {
     Program::like_pingpong(format!("tcp_pingpong -s {size} {flags}"), iters)
 }
 
+/// An iteration is a page of 32 KiB, in lists of 300.
+pub fn lists(device: &str, flags: &str, iters: u64) -> Program {
+    Program::like_pingpong(format!("lists -d {device} -s 32KiB {flags}"), iters)
+}
+
 pub fn grpc(flags: &str, iters: u64) -> Program {
     let read = |output: &str| Some(1e6 / number_before(output, "calls/sec")?);
     Program {
@@ -111,7 +116,7 @@ pub fn perftest(command: String, iters: u64) -> Program {
     }
 }
 
-fn number_before(output: &str, unit: &str) -> Option<f64> {
+pub fn number_before(output: &str, unit: &str) -> Option<f64> {
     let mut words = output
         .split_whitespace()
         .rev()

@@ -69,7 +69,7 @@ impl<'a> Runner<'a> {
         ((program.iters as f64 * self.flags.effort) as u64).max(FEWEST_ITERS)
     }
 
-    fn run(&self, program: &Program) -> Result<Sample> {
+    pub fn run(&self, program: &Program) -> Result<Sample> {
         let iters = self.iters(program);
         let line = format!("{} -n {iters}", program.command);
         let cpu_before = cpu_time(UsageWho::RUSAGE_CHILDREN)?;

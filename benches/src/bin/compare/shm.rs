@@ -2,7 +2,7 @@
 
 use crate::{
     chart::{self, iters},
-    programs::{Program, grpc, pingpong, tcp, ucx_round_trip, ucx_stream},
+    programs::{Program, grpc, lists, pingpong, tcp, ucx_round_trip, ucx_stream},
     runner::{Runner, Sample},
     table::{self, Comparison, Goal, figure, middle},
 };
@@ -15,6 +15,7 @@ const MIB: u64 = 1 << 20;
 const SLEEPING: u64 = 10_000;
 const SPINNING: u64 = 300_000;
 const STREAMING: u64 = 6_000_000;
+const PAGES: u64 = 270_000;
 
 fn ours(size: u64, flags: &str, iters: u64) -> Program {
     pingpong("shm", size, flags, iters)
@@ -68,10 +69,34 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
             Goal::RateAtLeast(1.0),
         ),
         row(
+            "64 KiB stream",
+            ours(64 << 10, "--stream", 100_000),
+            ucx_bw(64 << 10, 100_000),
+            Goal::RateAtLeast(0.9),
+        ),
+        row(
             "1 MiB stream",
             ours(MIB, "--stream", 6000),
             ucx_bw(MIB, 6000),
             Goal::RateAtLeast(1.0),
+        ),
+        row(
+            "32 KiB pages, three pullers",
+            lists("shm", "--clients 3", PAGES),
+            ("tokio TCP", lists("shm", "--clients 3 --by tcp", PAGES)),
+            Goal::RateAtLeast(1.8),
+        ),
+        row(
+            "32 KiB pages, one puller",
+            lists("shm", "", PAGES),
+            (
+                "`memcpy`",
+                Program {
+                    standalone: true,
+                    ..lists("shm", "--by memcpy", PAGES)
+                },
+            ),
+            Goal::RateAtLeast(0.85),
         ),
         row(
             "gRPC unary call",

@@ -1,10 +1,10 @@
 //! The tables, in Markdown.
 
 use crate::{
-    programs::{Program, percentile},
+    programs::{Program, lists, number_before, percentile},
     runner::{Runner, Sample},
 };
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use rdma_benches::median;
 use std::fmt::Write;
 
@@ -29,6 +29,14 @@ pub fn ratios(
     let mut table = "| work | ours, µs | peer | peer, µs | ours against the peer | goal |\n\
                      |---|--:|---|--:|---|---|\n"
         .to_owned();
+    let words = &runner.flags.rows;
+    let is_chosen =
+        |row: &Comparison| words.is_empty() || words.iter().any(|word| row.work.contains(word));
+    let comparisons: Vec<_> = comparisons.into_iter().filter(is_chosen).collect();
+    ensure!(
+        !comparisons.is_empty(),
+        "no row's work contains any of {words:?}"
+    );
     for Comparison {
         work,
         ours,
@@ -57,6 +65,35 @@ pub fn ratios(
             figure(ours),
             figure(peer)
         )?;
+    }
+    Ok(table)
+}
+
+/// What the runtime copies in lists, beside the calls that take one buffer at a time.
+pub fn copies(runner: &Runner<'_>) -> Result<String> {
+    let mut table = "| 32 KiB pages by | bytes moved | copied by the caller's runtime | by the peer's | goal |\n\
+                     |---|--:|--:|--:|---|\n"
+        .to_owned();
+    for by in ["read-list", "read", "write-list", "write"] {
+        let program = lists(
+            &runner.flags.ib_dev,
+            &format!("--by {by} --pool 16MiB"),
+            300,
+        );
+        let output = runner.run(&program)?.output;
+        let count = |unit| number_before(&output, unit).with_context(|| output.clone());
+        let (moved, here, there) = (
+            count("moved,")?,
+            count("copied-here")?,
+            count("copied-there")?,
+        );
+        let goal = match by.ends_with("list") {
+            true if here + there == 0.0 => "none: met",
+            true => "none: **missed**",
+            false => "",
+        };
+        let call = by.replace('-', "_");
+        writeln!(table, "| `{call}` | {moved} | {here} | {there} | {goal} |")?;
     }
     Ok(table)
 }

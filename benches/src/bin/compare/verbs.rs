@@ -3,7 +3,7 @@
 
 use crate::{
     chart::{self, iters},
-    programs::{Program, perftest, pingpong},
+    programs::{Program, lists, perftest, pingpong},
     runner::Runner,
     table::{self, Comparison, Goal},
 };
@@ -13,6 +13,7 @@ const MIB: u64 = 1 << 20;
 const ROUND_TRIPS: u64 = 100_000;
 const MESSAGES: u64 = 10_000_000;
 const TRANSFERS: u64 = 5000;
+const PAGES: u64 = 90_000;
 
 fn ours(runner: &Runner<'_>, size: u64, flags: &str, iters: u64) -> Program {
     pingpong(&runner.flags.ib_dev, size, &format!("-e {flags}"), iters)
@@ -56,6 +57,15 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
         ),
         goal: Goal::RateAtLeast(0.95),
     };
+    let pages = |work, flags| Comparison {
+        work,
+        ours: lists(&runner.flags.ib_dev, flags, PAGES),
+        peer: (
+            "`ib_read_bw -e`",
+            c_bandwidth(runner, "ib_read_bw -e", 32 << 10, PAGES),
+        ),
+        goal: Goal::RateAtLeast(0.97),
+    };
     let rows = [
         round_trip("64 B round trip", 64, "", Goal::TimeAtMost(1.1)),
         round_trip("the same with `send`", 64, "--await-sends", Goal::None),
@@ -71,6 +81,8 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
         },
         one_sided("1 MiB READ", "", "`ib_read_bw -e`"),
         one_sided("1 MiB WRITE", "--write", "`ib_write_bw`"),
+        pages("32 KiB pages, default", ""),
+        pages("32 KiB pages, events", "-e"),
     ];
     runner.save("ratios.md", &table::ratios(runner, rows)?)
 }
