@@ -37,9 +37,15 @@ impl Listing {
 
     #[inline]
     pub fn mark_stale(&mut self) {
-        if !std::mem::replace(&mut self.is_stale, true)
-            && let Some((key, stale)) = &self.entry
-        {
+        if !self.is_stale {
+            self.list_as_stale();
+        }
+    }
+
+    #[cold]
+    fn list_as_stale(&mut self) {
+        self.is_stale = true;
+        if let Some((key, stale)) = &self.entry {
             stale.lock().insert(*key);
         }
     }

@@ -140,7 +140,7 @@ impl State {
     }
 
     /// Commits a message, and says whether it could.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, message: Message) -> bool {
         if self.session.is_closing() || self.status.has_failed() || self.session.peer_stopped() {
             self.discard(message);
@@ -171,7 +171,8 @@ impl State {
             self.transmit();
             return Ok(());
         }
-        if self.session.fills_a_frame() {
+        // Whatever ends a stall starts a turn too.
+        if !self.session.is_stalled() && self.session.fills_a_frame() {
             self.post(true);
         }
         self.changed |= !std::mem::replace(&mut self.needs_turn, true);
@@ -290,6 +291,19 @@ impl Waitable for State {
         ALL * usize::from(holds || has_failed)
     }
 
+    /// The supervisor always waits, and a receiver mostly does.
+    #[inline(always)]
+    fn closed_lines(&self) -> u16 {
+        let (session, line) = (&self.session, |awaited: Awaited| 1 << awaited.place().0);
+        if self.status.has_stopped() || session.is_abandoned() {
+            return 0;
+        }
+        let has_nothing_to_read = session.unread_messages() == 0 && !session.peer_ended();
+        line(Awaited::Abandoned)
+            | line(Awaited::Ending)
+            | (line(Awaited::Message) * u16::from(has_nothing_to_read))
+    }
+
     #[inline]
     fn serve(&mut self, message: Message) -> Awaited {
         if !self.admit(message) {
@@ -306,7 +320,7 @@ impl Monitored for State {
         !self.changed
     }
 
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, after: &mut AfterUnlock) {
         self.changed = false;
         self.listing.mark_stale();

@@ -32,7 +32,7 @@ impl Message {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn length(&self) -> usize {
         self.first.len() + self.rest.iter().map(Bytes::len).sum::<usize>()
     }
@@ -168,20 +168,27 @@ impl Outbox {
     }
 
     /// Takes a message of less than 4 GiB.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, message: Message) {
-        let mut following = message.length();
-        self.bytes += following;
+        let length = message.length();
+        self.bytes += length;
         self.admitted += 1;
-        let mut push = |bytes: Bytes| {
-            following -= bytes.len();
-            self.queue.push_back(Part {
-                bytes,
-                following: following as u32,
-            });
-        };
-        push(message.first);
-        message.rest.into_iter().for_each(push);
+        let following = (length - message.first.len()) as u32;
+        self.queue.push_back(Part {
+            bytes: message.first,
+            following,
+        });
+        if following > 0 {
+            self.push_rest(message.rest, following);
+        }
+    }
+
+    #[inline(never)]
+    fn push_rest(&mut self, rest: Vec<Bytes>, mut following: u32) {
+        for bytes in rest {
+            following -= bytes.len() as u32;
+            self.queue.push_back(Part { bytes, following });
+        }
     }
 
     /// Holds back what is pushed from now on, until this many `transfers` have been posted.
@@ -297,8 +304,8 @@ impl Outbox {
         self.taken += frame.messages as u64;
         if frame.kind == Kind::Packed {
             self.bytes -= frame.length - frame.messages * PACKED_PREFIX;
-            let packed = self.queue.drain(..frame.messages);
-            return self.spent.extend(packed.map(|part| part.bytes));
+            let packed = (0..frame.messages).map(|_| self.queue.pop_front().map(|part| part.bytes));
+            return self.spent.extend(packed.map(Option::unwrap_or_default));
         }
         self.bytes -= frame.length;
         self.offset += frame.length;

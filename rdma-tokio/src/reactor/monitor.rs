@@ -40,7 +40,7 @@ struct Locked<S: Waitable> {
 }
 
 impl<S: Monitored> Locked<S> {
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, after: &mut AfterUnlock) {
         self.waiters.wake(&mut self.state, after);
         self.state.settle(after);
@@ -176,7 +176,7 @@ impl<S: Monitored> Monitor<S> {
         &self,
         cx: &mut Context<'_>,
         ticket: &mut Ticket,
-        awaited: S::Awaited,
+        mut awaited: S::Awaited,
         then: impl FnOnce(&mut S, S::Awaited) -> T,
     ) -> Poll<T> {
         let Poll::Ready(budget) = coop::poll_proceed(cx) else {
@@ -184,14 +184,14 @@ impl<S: Monitored> Monitor<S> {
             return Poll::Pending;
         };
         let mut locked = self.locked.lock();
-        if ticket.is_held() || !locked.waiters.is_open(&locked.state, awaited) {
-            locked = ready!(self.await_turn(locked, cx, ticket, awaited));
+        let has_place = ticket.is_held();
+        if has_place || !locked.waiters.is_open(&locked.state, awaited) {
+            (locked, awaited) = ready!(self.await_turn(locked, cx, ticket, awaited));
         }
         budget.made_progress();
-        let awaited = locked.waiters.awaited(ticket, awaited);
-        let left = locked.waiters.leave(ticket);
         let outcome = then(&mut locked.state, awaited);
-        match left.is_none() && locked.state.is_unchanged() {
+        match locked.state.is_unchanged() && !(has_place && locked.waiters.may_wake(&locked.state))
+        {
             true => drop(locked),
             false => Self::unlock(locked),
         }
@@ -199,13 +199,18 @@ impl<S: Monitored> Monitor<S> {
     }
 
     /// Gives up a ticket's place.
-    #[inline]
+    #[inline(always)]
     pub fn leave(&self, ticket: &mut Ticket) {
         if ticket.is_held() {
-            let mut locked = self.locked.lock();
-            let _left = locked.waiters.leave(ticket);
-            Self::unlock(locked);
+            self.vacate(ticket);
         }
+    }
+
+    #[cold]
+    fn vacate(&self, ticket: &mut Ticket) {
+        let mut locked = self.locked.lock();
+        let _left = locked.waiters.leave(ticket);
+        Self::unlock(locked);
     }
 
     fn await_turn<'a>(
@@ -214,7 +219,7 @@ impl<S: Monitored> Monitor<S> {
         cx: &mut Context<'_>,
         ticket: &mut Ticket,
         asked: S::Awaited,
-    ) -> Poll<Guard<'a, S>> {
+    ) -> Poll<(Guard<'a, S>, S::Awaited)> {
         let mut awaited = locked.waiters.awaited(ticket, asked);
         if locked.state.admits(awaited) == 0 {
             locked.state.before_waiting();
@@ -228,7 +233,9 @@ impl<S: Monitored> Monitor<S> {
         }
         let Locked { state, waiters, .. } = &mut *locked;
         if waiters.has_turn(state, ticket, awaited) {
-            return Poll::Ready(locked);
+            // Its deposit has been served, and its waker is that of the task that is running.
+            waiters.leave(ticket);
+            return Poll::Ready((locked, awaited));
         }
         if state.hands_over() {
             self.note_runnable_task();

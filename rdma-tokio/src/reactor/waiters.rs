@@ -32,6 +32,12 @@ pub(crate) trait Waitable: Send + 'static {
     /// How many of those who wait for `awaited` may go ahead now.
     fn admits(&self, awaited: Self::Awaited) -> usize;
 
+    /// A bit for each line that is sure to admit nobody now, so that a change need not ask.
+    #[inline]
+    fn closed_lines(&self) -> u16 {
+        0
+    }
+
     /// Takes a deposit whose turn has come, and gives what its task waits for next.
     fn serve(&mut self, deposit: Self::Deposit) -> Self::Awaited;
 }
@@ -195,10 +201,22 @@ impl<S: Waitable> Waiters<S> {
         Some((waiter.waker, waiter.deposit))
     }
 
+    /// Whether [`wake`](Self::wake) has a line to look at.
+    #[inline(always)]
+    pub fn may_wake(&self, state: &S) -> bool {
+        self.occupied & !state.closed_lines() != 0
+    }
+
     /// Gives their turns to those whom the state admits.
-    #[inline]
+    #[inline(always)]
     pub fn wake(&mut self, state: &mut S, after: &mut AfterUnlock) {
-        let mut unseen = self.occupied;
+        if self.may_wake(state) {
+            self.wake_lines(self.occupied & !state.closed_lines(), state, after);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_lines(&mut self, mut unseen: u16, state: &mut S, after: &mut AfterUnlock) {
         while unseen != 0 {
             let index = unseen.trailing_zeros() as usize;
             let line = self.lines[index];
@@ -227,6 +245,7 @@ impl<S: Waitable> Waiters<S> {
             if let Some(waker) = waiter.waker.take() {
                 after.wake(waker);
             }
+            unseen &= self.occupied;
         }
     }
 

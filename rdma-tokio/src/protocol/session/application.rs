@@ -15,7 +15,7 @@ impl<H> Session<H> {
     }
 
     /// Commits a message within the limit, while this end is neither closing nor stopped.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, message: Message) {
         self.follow_writes();
         self.stats.messages_sent += 1;

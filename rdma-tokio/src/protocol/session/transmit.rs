@@ -86,6 +86,11 @@ impl<H> Session<H> {
         Ok(turn.leftover)
     }
 
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.stall.is_some()
+    }
+
     /// Whether what is admitted fills a frame, so that waiting would pack no more into it.
     #[inline]
     pub fn fills_a_frame(&self) -> bool {
@@ -322,7 +327,7 @@ impl<W: Wire> Turn<'_, W> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn stage_controls(&mut self) -> Result<(), W::Error> {
         while let Some(kind) = self.session.next_control()
             && !self.session.is_reading_alone()
@@ -508,7 +513,7 @@ impl<W: Wire> Turn<'_, W> {
 
     /// A chain that holds no memory, and that nobody waits for, asks for no completion. That spares
     /// a fed request and its answer one wake-up each.
-    #[inline]
+    #[inline(always)]
     fn post_chain(&mut self) -> Result<(), W::Error> {
         if self.staged == 0 {
             return Ok(());
