@@ -258,6 +258,7 @@ impl Outbox {
             _ if self.is_offer => (Kind::Offer, None),
             (true, _) => (Kind::More, None),
             (false, 0) => (Kind::First, Some(left as u32 + part.following)),
+            (false, _) if self.queue.len() == 1 => (Kind::Whole, None),
             (false, _) => match self.plan_packing(capacity, unfenced) {
                 Some(packed) => return Some(packed),
                 None => (Kind::Whole, None),

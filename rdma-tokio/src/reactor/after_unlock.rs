@@ -63,7 +63,10 @@ impl AfterUnlock {
             let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.messages)));
         }
         drop_each(&mut self.values);
-        self.wakers.drain(..).for_each(Waker::wake);
+        self.wakers.reverse();
+        while let Some(waker) = self.wakers.pop() {
+            waker.wake();
+        }
     }
 }
 
@@ -77,6 +80,7 @@ impl Drop for AfterUnlock {
 }
 
 /// This may be the driver of many connections, which one destructor's panic must not end.
+#[inline(always)]
 fn drop_each<T>(values: &mut Vec<T>) {
     while !values.is_empty() {
         let drop_all = || {

@@ -10,7 +10,6 @@ use crate::{
 };
 use bytes::Bytes;
 use rdma_core::{Completion, ReceiveRequest, Segment};
-use smallvec::SmallVec;
 use std::{collections::VecDeque, ops::Range};
 
 const LONGEST_CHAIN: usize = 16;
@@ -189,28 +188,36 @@ impl Receives {
     }
 
     #[inline]
-    fn post_from(&self, mut first: usize, target: Target<'_>) -> Result<()> {
-        while first < self.posted.len() {
-            let mut segments = SmallVec::<[Segment; LONGEST_CHAIN]>::new();
-            for buffer in self.posted.range(first..).take(LONGEST_CHAIN) {
-                let capacity = sizing::capacity(self.size_of(buffer), self.buffer_size);
-                segments.push(buffer.segment(0, capacity + sizing::FRAME_OVERHEAD));
-            }
-            let mut requests = SmallVec::<[ReceiveRequest<'_>; LONGEST_CHAIN]>::new();
-            for segments in segments.chunks(1) {
-                let tag = self.tag_at(first);
-                requests.push(ReceiveRequest {
-                    id: target.slot.request_id(tag),
-                    segments,
-                });
-                first += 1;
-            }
-            // SAFETY: the buffers stay in `posted`, unread, until their completions are polled, or
-            // until the connection is released after its queue pair has been destroyed.
-            unsafe { target.queue_pair.post_receive(&requests) }
-                .map_err(|refusal| refusal.error)?;
+    fn post_from(&self, first: usize, target: Target<'_>) -> Result<()> {
+        // A dialogue replaces one receive at a time, and need not set up a whole chain for that.
+        match self.posted.len() - first {
+            0 => Ok(()),
+            1 => self.post_chain::<1>(first, target),
+            _ => (first..self.posted.len())
+                .step_by(LONGEST_CHAIN)
+                .try_for_each(|first| self.post_chain::<LONGEST_CHAIN>(first, target)),
         }
-        Ok(())
+    }
+
+    /// Posts up to `N` of the buffers, from the one at `first`.
+    #[inline]
+    fn post_chain<const N: usize>(&self, first: usize, target: Target<'_>) -> Result<()> {
+        let segments: [Segment; N] = std::array::from_fn(|index| {
+            self.posted
+                .get(first + index)
+                .map_or_else(Segment::default, |buffer| {
+                    let capacity = sizing::capacity(self.size_of(buffer), self.buffer_size);
+                    buffer.segment(0, capacity + sizing::FRAME_OVERHEAD)
+                })
+        });
+        let requests: [_; N] = std::array::from_fn(|index| ReceiveRequest {
+            id: target.slot.request_id(self.tag_at(first + index)),
+            segments: std::slice::from_ref(&segments[index]),
+        });
+        let requests = &requests[..N.min(self.posted.len() - first)];
+        // SAFETY: the buffers stay in `posted`, unread, until their completions are polled, or until
+        // the link is released after its queue pair has been destroyed.
+        unsafe { target.queue_pair.post_receive(requests) }.map_err(|refusal| refusal.error.into())
     }
 }
 

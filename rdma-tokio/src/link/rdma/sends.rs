@@ -239,7 +239,9 @@ impl Wire for Staging<'_> {
             |payload: &&[u8]| !payload.is_empty() && (sends.gathers || prefix.length == 0);
         let (segments, carriage, held) = if bytes <= sends.inline_limit {
             let segments = self.chain.inline(bytes, |mut space| {
-                space.put_slice(prefix.as_slice());
+                if prefix.length > 0 {
+                    space.put_slice(prefix.as_slice());
+                }
                 body.copy_to(&mut space);
             });
             (segments, Carriage::Inline, None)
