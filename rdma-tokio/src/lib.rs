@@ -33,6 +33,7 @@
 //! | send without a copy | [`Connection::buffer`], for a [`RegisteredBuf`] |
 //! | reach a peer's memory | [`Connection::grant`], [`Connection::read`], [`Connection::write`] |
 //! | move bulk data in place | a [`Region`], [`Connection::share`], [`Connection::read_list`] |
+//! | learn that the peer left, stop a transfer, drain | [`Connection::closed`], [`Connection::abort`], [`Endpoint::shutdown`] |
 //! | see what happens | [`Params`], [`Stats`], [`Endpoint::device_events`] and `tracing` |
 //! | speak an existing verbs protocol | the RC, UC and UD queue pairs of [`raw`] |
 //!
@@ -47,9 +48,11 @@
 //!
 //! # Features
 //!
-//! Both are off by default.
+//! All are off by default.
 //!
 //! - `axum`: `Listener::into_axum`, for `axum::serve`.
+//! - `hyper`: `Endpoint::hyper_connector`, for hyper-util's pooled client.
+//! - `metrics`: `Endpoint::publish_metrics`, for the exporters of the `metrics` crate.
 //! - `tonic`: `Listener::into_tonic` for a gRPC server, and `Endpoint::tonic_connector` for a
 //!   channel.
 //!
@@ -75,9 +78,13 @@ mod stats;
 
 pub use bytes::Bytes;
 pub use config::{Config, WaitMode};
-pub use connection::{ByteStream, Connection, Grant, RecvHalf, SendHalf, Share, Token};
+pub use connection::{
+    ByteStream, Connection, Grant, ReadHalf, RecvHalf, SendHalf, Share, Token, WriteHalf,
+};
 pub use endpoint::Endpoint;
 pub use error::{BufferError, Error, Result};
+#[cfg(feature = "hyper")]
+pub use frameworks::HyperConnector;
 pub use link::Params;
 pub use manager::{Listener, Request, Requests};
 pub use memory::{Region, RegisteredBuf, Rights, Source};

@@ -8,8 +8,12 @@ mod process;
 mod released;
 
 use nix::sys::signal::Signal;
-use process::{DEADLINE, device, example, run};
+use process::{DEADLINE, Running, device, example, run};
 use std::{os::unix::process::ExitStatusExt, process::Stdio};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 #[tokio::test]
 async fn echo_echoes() {
@@ -24,6 +28,34 @@ async fn http_greets() {
         output.success().starts_with("HTTP/1.1 200 OK"),
         "{output:?}"
     );
+}
+
+#[tokio::test]
+async fn http_serves_its_metrics_on_tcp() {
+    let mut program = example("http");
+    program
+        .env("RDMA_TOKIO_DEVICE", device())
+        .args(["--metrics", "127.0.0.1:0"]);
+    let mut server = Running::start(&mut program);
+    let address = loop {
+        let line = server.line().await;
+        assert!(!line.is_empty(), "it ended early");
+        if let Some(url) = line.strip_prefix("metrics at http://") {
+            break url.replace("/metrics\n", "");
+        }
+    };
+    let (mut stream, mut page) = (TcpStream::connect(address).await.unwrap(), String::new());
+    stream
+        .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+        .await
+        .unwrap();
+    stream.read_to_string(&mut page).await.unwrap();
+    let accepts = format!(
+        "rdma_tokio_accepts_total{{endpoint=\"http\",device=\"{}\"}} 2\n",
+        device()
+    );
+    assert!(page.contains(&accepts), "{page}");
+    server.interrupt().await.success();
 }
 
 #[tokio::test]

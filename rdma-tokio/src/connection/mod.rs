@@ -11,7 +11,7 @@ mod token;
 pub use grant::Grant;
 pub use share::Share;
 pub use split::{RecvHalf, SendHalf};
-pub use stream::ByteStream;
+pub use stream::{ByteStream, ReadHalf, WriteHalf};
 pub use token::Token;
 
 use crate::{

@@ -1,13 +1,18 @@
 //! A connection as a stream of bytes.
 
+mod directions;
+mod halves;
+
+pub use halves::{ReadHalf, WriteHalf};
+
 use super::Connection;
-use crate::link::Ticket;
-use bytes::{Buf, Bytes, BytesMut};
+use directions::{Reader, Writer};
 use std::{
     fmt,
     io::{self, IoSlice},
+    net::SocketAddr,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
@@ -33,14 +38,10 @@ impl Connection {
     /// # }
     /// ```
     pub fn into_stream(self) -> ByteStream {
-        let params = self.params();
         ByteStream {
-            longest_write: params.buffer_size().min(params.max_message_size()),
+            reader: Reader::new(),
+            writer: Writer::new(self.params()),
             connection: self,
-            unread: Bytes::new(),
-            staging: BytesMut::new(),
-            reader: Ticket::lapsing(),
-            writer: Ticket::lapsing(),
         }
     }
 }
@@ -58,18 +59,10 @@ impl Connection {
 /// - Once the peer has dropped its end, a write fails with `BrokenPipe`, where TCP would lose the
 ///   first one in silence. A farewell that the peer does not wait for, such as HTTP/2's `GOAWAY` or
 ///   TLS's `close_notify`, can meet this.
-///
-/// [`tokio::io::split`](https://docs.rs/tokio/1/tokio/io/fn.split.html) gives halves for two tasks.
 pub struct ByteStream {
     connection: Connection,
-    /// The rest of the message that is being read.
-    unread: Bytes,
-    /// Writes are cut from this, and its memory is used again once they have been posted.
-    staging: BytesMut,
-    /// One frame, so that the peer need not reassemble.
-    longest_write: usize,
-    reader: Ticket,
-    writer: Ticket,
+    reader: Reader,
+    writer: Writer,
 }
 
 impl ByteStream {
@@ -78,58 +71,36 @@ impl ByteStream {
         &self.connection
     }
 
-    /// Leaves `unread` empty only at the end of the stream.
-    #[inline]
-    fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.unread.is_empty() {
-            match ready!(self.connection.link.poll_recv(cx, &mut self.reader))? {
-                Some(message) => self.unread = message,
-                None => break,
-            }
-        }
-        Poll::Ready(Ok(()))
+    /// This end's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.connection.local_addr()
     }
 
-    #[inline]
-    fn advance(&mut self, count: usize) {
-        if count < self.unread.len() {
-            self.unread.advance(count);
-        } else {
-            // An emptied message would still hold its receive buffer.
-            self.unread = Bytes::new();
-        }
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.connection.peer_addr()
     }
 }
 
 impl AsyncRead for ByteStream {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         target: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if target.remaining() > 0 {
-            ready!(self.poll_unread(cx))?;
-        }
-        while !self.unread.is_empty() && target.remaining() > 0 {
-            let count = self.unread.len().min(target.remaining());
-            target.put_slice(&self.unread[..count]);
-            self.advance(count);
-            if target.remaining() > 0 {
-                self.unread = self.connection.link.take_waiting().unwrap_or_default();
-            }
-        }
-        Poll::Ready(Ok(()))
+        let this = self.get_mut();
+        this.reader.poll_read(&this.connection.link, cx, target)
     }
 }
 
 impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
-        this.poll_unread(cx).map_ok(|()| &*this.unread)
+        this.reader.poll_fill(&this.connection.link, cx)
     }
 
     fn consume(mut self: Pin<&mut Self>, count: usize) {
-        self.advance(count);
+        self.reader.advance(count);
     }
 }
 
@@ -148,19 +119,7 @@ impl AsyncWrite for ByteStream {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let lengths = slices.iter().map(|slice| slice.len());
-        let length = lengths.fold(0, usize::saturating_add);
-        let length = length.min(this.longest_write);
-        if length == 0 {
-            return Poll::Ready(Ok(0));
-        }
-        let message = || gather(&mut this.staging, slices, length);
-        ready!(
-            this.connection
-                .link
-                .poll_post(cx, &mut this.writer, message)
-        )?;
-        Poll::Ready(Ok(length))
+        this.writer.poll_write(&this.connection.link, cx, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -169,17 +128,13 @@ impl AsyncWrite for ByteStream {
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let (link, has_read_all) = (&this.connection.link, this.unread.is_empty());
-        link.poll_posted(cx, &mut this.writer, has_read_all)
-            .map_err(Into::into)
+        this.writer
+            .poll_flush(&this.connection.link, cx, this.reader.has_read_all())
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let link = &this.connection.link;
-        link.start_close();
-        link.poll_close_confirmed(cx, &mut this.writer)
-            .map_err(Into::into)
+        this.writer.poll_shutdown(&this.connection.link, cx)
     }
 }
 
@@ -187,15 +142,4 @@ impl fmt::Debug for ByteStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ByteStream").field(&self.connection).finish()
     }
-}
-
-/// The first `length` bytes of `slices`.
-#[inline]
-fn gather(staging: &mut BytesMut, slices: &[IoSlice<'_>], length: usize) -> Bytes {
-    staging.reserve(length);
-    for slice in slices {
-        let wanted = slice.len().min(length - staging.len());
-        staging.extend_from_slice(&slice[..wanted]);
-    }
-    staging.split().freeze()
 }

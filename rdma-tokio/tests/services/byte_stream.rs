@@ -128,3 +128,20 @@ async fn flush_waits_for_an_idle_reader_and_fails_when_that_leaves() {
     let refused = bounded(client.write(b"more")).await.unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::BrokenPipe);
 }
+
+#[tokio::test]
+async fn halves_keep_unread_bytes_and_dropping_the_writer_ends_its_direction() {
+    let (mut near, mut far) = streams().await;
+    assert_eq!(near.peer_addr(), far.local_addr());
+    assert_eq!(near.local_addr(), far.peer_addr());
+    near.write_all(b"ab").await.unwrap();
+    assert_eq!(bounded(far.read_u8()).await.unwrap(), b'a');
+    let (mut reader, mut writer) = far.into_split();
+    tokio::spawn(async move { tokio::io::copy_buf(&mut reader, &mut writer).await });
+
+    let (mut reader, mut writer) = near.into_split();
+    tokio::spawn(async move { writer.write_all(&pattern(3_000_000, 1)).await });
+    let mut echoed = Vec::new();
+    bounded(reader.read_to_end(&mut echoed)).await.unwrap();
+    assert!(echoed[0] == b'b' && echoed[1..] == pattern(3_000_000, 1));
+}

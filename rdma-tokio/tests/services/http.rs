@@ -7,7 +7,10 @@ use crate::{
 use axum::{Router, extract::ConnectInfo, routing::post};
 use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response, Version, body::Incoming, client, server, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo},
+};
 use rdma_tokio::Bytes;
 use std::{convert::Infallible, error::Error, io, net::SocketAddr};
 use tokio::sync::oneshot;
@@ -100,4 +103,40 @@ async fn axum_gives_handlers_the_peer_and_shuts_down_gracefully() {
     stop.send(()).unwrap();
     bounded(serving).await.unwrap().unwrap();
     bounded(driving).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn the_pooled_client_reuses_its_connection_and_sends_no_https_in_the_clear() {
+    let (near, far) = (endpoint(config()), endpoint(config()));
+    let listener = far.listen("0.0.0.0:0").await.unwrap();
+    let address = listener.local_addr();
+    let echo = async |ConnectInfo(peer): ConnectInfo<SocketAddr>, body: Bytes| {
+        ([("peer", peer.to_string())], body)
+    };
+    let app = Router::new().route("/", post(echo));
+    let app = app.into_make_service_with_connect_info::<SocketAddr>();
+    tokio::spawn(axum::serve(listener.into_axum(), app).into_future());
+    let request = |scheme, length| {
+        let body = Full::new(pattern(length, 5));
+        Request::post(format!("{scheme}://{address}/"))
+            .body(body)
+            .unwrap()
+    };
+    let client = Client::builder(TokioExecutor::new()).build(near.hyper_connector());
+    let mut peers = std::collections::HashSet::new();
+    for length in LENGTHS {
+        let response = bounded(client.request(request("http", length)))
+            .await
+            .unwrap();
+        peers.insert(response.headers()["peer"].clone());
+        assert!(bounded(response.collect()).await.unwrap().to_bytes() == pattern(length, 5));
+    }
+    // The pool may dial again before the last connection is back in it, but not every time.
+    assert!(peers.len() < LENGTHS.len());
+
+    let refused = client.request(request("https", 0)).await.unwrap_err();
+    assert!(refused.source().unwrap().to_string().contains("has no TLS"));
+    let under_tls = near.hyper_connector().enforce_http(false);
+    let client = Client::builder(TokioExecutor::new()).build(under_tls);
+    bounded(client.request(request("https", 0))).await.unwrap();
 }

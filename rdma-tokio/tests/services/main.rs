@@ -7,5 +7,6 @@ mod byte_stream;
 mod crash;
 mod grpc;
 mod http;
+mod metrics;
 mod split;
 mod tls;
