@@ -70,10 +70,12 @@ async fn nothing_that_a_program_holds_of_a_connection_delays_a_removal() {
         let before = link.far.stats();
 
         let name = delete_and_add(&link).await;
-        assert_error(
-            &bounded(far.closed()).await.unwrap_err(),
-            ErrorKind::NetworkDown,
-            &name,
+        // Soft-iWARP flushes its queue pairs before it tells of the removal.
+        let failure = bounded(far.closed()).await.unwrap_err();
+        let kinds = [ErrorKind::NetworkDown, ErrorKind::ConnectionReset];
+        assert!(
+            kinds.contains(&failure.kind()) && failure.to_string().contains(&name),
+            "{failure:?}"
         );
         while bounded(futures::StreamExt::next(&mut events))
             .await
@@ -98,7 +100,10 @@ async fn nothing_that_a_program_holds_of_a_connection_delays_a_removal() {
         assert_eq!(bounded(near.recv()).await.unwrap().unwrap(), "abc");
         share.revoke().await.unwrap();
         let after = link.far.stats();
-        assert!(after.completions > before.completions && after.failures_device == 1);
+        assert!(
+            after.completions > before.completions
+                && after.failures_device + after.failures_reset == 1
+        );
 
         // The device that came back is watched too.
         delete_and_add(&link).await;
