@@ -93,11 +93,11 @@ pub(super) fn descriptors(context: &ibv_context) -> [libc::c_int; 2] {
 pub(super) fn let_go(descriptors: [libc::c_int; 2]) {
     // Read-only, so that commands fail.
     let replaced = File::open("/dev/null").and_then(|nothing| {
+        let source = nothing.as_raw_fd();
         descriptors.into_iter().try_for_each(|descriptor| {
             // SAFETY: the descriptor stays open, and the device behind it was of no more use.
-            returned(|| {
-                unsafe { libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC) }.min(0)
-            })
+            let replace = || unsafe { libc::dup3(source, descriptor, libc::O_CLOEXEC) };
+            returned(|| replace().min(0))
         })
     });
     if let Err(error) = replaced {
