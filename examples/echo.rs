@@ -16,7 +16,8 @@ async fn echo(connection: Connection) -> Result<()> {
 #[tokio::main]
 async fn main() -> Result<()> {
     // ANCHOR: server
-    let endpoint = Endpoint::new(Config::from_env()?)?;
+    let device = std::env::args().skip_while(|word| word != "-d").nth(1);
+    let endpoint = Endpoint::new(device.iter().fold(Config::from_env()?, Config::device))?;
     let listener = endpoint.listen("0.0.0.0:0").await?;
     let address = listener.local_addr();
     tokio::spawn(async move {

@@ -1,8 +1,20 @@
 //! Opens a thousand connections through one endpoint, and shows what they share:
 //! `cargo run --release --example many_connections`.
 
+use clap::Parser;
 use futures::future::try_join_all;
-use rdma_tokio::{Config, Connection, Endpoint, Listener, Result};
+use rdma_examples::{DeviceFlag, positive};
+use rdma_tokio::{Connection, Endpoint, Listener, Result};
+
+/// Opens many connections through one endpoint, and shows what they share.
+#[derive(Parser)]
+struct Flags {
+    /// The number of connections
+    #[arg(default_value = "1000", value_parser = positive::<usize>)]
+    count: usize,
+    #[command(flatten)]
+    device: DeviceFlag,
+}
 
 async fn serve(listener: Listener) -> Result<()> {
     loop {
@@ -25,16 +37,10 @@ async fn greet(connection: &Connection) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     rdma_examples::init();
-    let count = std::env::args()
-        .nth(1)
-        .map(|count| rdma_examples::positive(&count));
-    let count: usize = count.unwrap_or(Ok(1000)).unwrap_or_else(|valid| {
-        eprintln!("error: the argument is the number of connections; {valid}");
-        std::process::exit(2)
-    });
+    let Flags { count, device } = Flags::parse();
 
     // ANCHOR: connect
-    let config = Config::from_env()?;
+    let config = device.config()?;
     let listener = Endpoint::new(config.clone())?.listen("0.0.0.0:0").await?;
     let address = listener.local_addr();
     tokio::spawn(serve(listener));

@@ -8,6 +8,7 @@ pub mod service;
 pub mod verbs_pingpong;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
+use rdma_tokio::Config;
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
@@ -23,6 +24,21 @@ pub fn init_logging() {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     let subscriber = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
     subscriber.with_writer(std::io::stderr).init();
+}
+
+/// The flag that chooses the device.
+#[derive(Clone, Debug, clap::Args)]
+pub struct DeviceFlag {
+    /// The device, such as mlx5_0, shm or tcp [default: chosen by the route]
+    #[arg(short = 'd', long)]
+    ib_dev: Option<String>,
+}
+
+impl DeviceFlag {
+    /// The environment's settings, on the device that was asked for.
+    pub fn config(&self) -> rdma_tokio::Result<Config> {
+        Ok(self.ib_dev.iter().fold(Config::from_env()?, Config::device))
+    }
 }
 
 /// Prints a failure on one line, and gives the exit status.

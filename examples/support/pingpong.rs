@@ -22,7 +22,7 @@ pub struct Flags {
     /// The port to listen on or connect to [default: 18515, or a free one with --pair]
     #[arg(short, long, value_parser = number::<u16>)]
     port: Option<u16>,
-    /// The device, such as mlx5_0 or shm [default: chosen by the route]
+    /// The device, such as mlx5_0, shm or tcp [default: chosen by the route]
     #[arg(short = 'd', long)]
     ib_dev: Option<String>,
     /// The device's port [default: chosen by the route]

@@ -1,8 +1,8 @@
 //! Where `kv` and `grpc` run: as a server, as its client, or as both.
 
-use crate::{number, pair};
+use crate::{DeviceFlag, number, pair};
 use anyhow::Result;
-use rdma_tokio::{Config, Endpoint};
+use rdma_tokio::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The flags that say where to listen or to connect.
@@ -16,16 +16,14 @@ pub struct Placement {
     /// The port to listen on or connect to [default: 18515, or a free one with --pair]
     #[arg(short, long, value_parser = number::<u16>)]
     port: Option<u16>,
-    /// The device, such as mlx5_0 or shm [default: chosen by the route]
-    #[arg(short = 'd', long)]
-    ib_dev: Option<String>,
+    #[command(flatten)]
+    device: DeviceFlag,
 }
 
 impl Placement {
     /// An endpoint with the environment's settings, on the device that was asked for.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let config = self.ib_dev.iter().fold(Config::from_env()?, Config::device);
-        Ok(Endpoint::new(config)?)
+        Ok(Endpoint::new(self.device.config()?)?)
     }
 
     /// Whether this process serves.

@@ -1,6 +1,7 @@
 //! Runs the example programs as a user does, on the device in `RDMA_TEST_DEVICE` or on shm.
 
 mod doctor;
+mod fallback;
 mod grpc;
 mod kv;
 mod pages;
@@ -68,6 +69,30 @@ async fn many_connections_share_queues() {
     let output = run(&mut program).await;
     let expected = "20 connections on 3 completion queues, with 960 of 1152 entries reserved";
     assert!(output.success().starts_with(expected), "{output:?}");
+}
+
+#[tokio::test]
+async fn every_example_of_connections_runs_on_tcp() {
+    for (name, arguments, report) in [
+        ("echo", "", "echoed over tcp"),
+        ("grpc", "--pair -n 1", "calls/sec"),
+        ("http", "", "200 OK"),
+        ("kv", "--pair -c 2 -n 8", "connected on tcp"),
+        (
+            "many_connections",
+            "3",
+            "3 connections on 0 completion queues",
+        ),
+        ("pingpong", "--pair -c -n 10", "device tcp"),
+    ] {
+        let mut program = example(name);
+        program
+            .args(["-d", "tcp"])
+            .args(arguments.split_whitespace());
+        // A program that ignored the flag would fail on this.
+        let output = run(program.env("RDMA_TOKIO_DEVICE", "none")).await;
+        assert!(output.success().contains(report), "{name}: {output:?}");
+    }
 }
 
 #[tokio::test]

@@ -17,5 +17,6 @@ mod removal;
 mod send_queue;
 mod signals;
 mod soak;
+mod tcp_port;
 mod teardown;
 mod wakeups;

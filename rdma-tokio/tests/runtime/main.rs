@@ -13,6 +13,7 @@ mod common;
 mod counters;
 mod destructors;
 mod environment;
+mod fallback;
 mod flow;
 mod foreign;
 mod grants;
