@@ -83,6 +83,7 @@ async fn every_example_of_connections_runs_on_tcp() {
             "3",
             "3 connections on 0 completion queues",
         ),
+        ("pages", "--pair --pages 1 -n 1", "connected on tcp"),
         ("pingpong", "--pair -c -n 10", "device tcp"),
     ] {
         let mut program = example(name);

@@ -104,6 +104,18 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
             ("the same on TCP", grpc("--tcp", SLEEPING)),
             Goal::RateAtLeast(1.5),
         ),
+        row(
+            "64 B round trip, `-d tcp`",
+            pingpong("tcp", 64, "", SLEEPING),
+            tcp(),
+            Goal::TimeAtMost(1.2),
+        ),
+        row(
+            "1 MiB stream, `-d tcp`",
+            pingpong("tcp", MIB, "--stream", 2000),
+            ("tokio TCP", crate::programs::tcp(MIB, "--stream", 2000)),
+            Goal::RateAtLeast(0.9),
+        ),
     ];
     runner.save("ratios.md", &table::ratios(runner, rows)?)
 }
