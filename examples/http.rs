@@ -9,7 +9,7 @@ use clap::Parser;
 use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use rdma_tokio::{Config, Endpoint};
+use rdma_tokio::Endpoint;
 use std::net::SocketAddr;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -21,13 +21,15 @@ struct Arguments {
     /// Goes on serving /metrics at this TCP address, until Ctrl-C.
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    device: rdma_examples::DeviceFlag,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
     rdma_examples::init();
     let arguments = Arguments::parse();
-    let endpoint = Endpoint::new(Config::from_env()?)?;
+    let endpoint = Endpoint::new(arguments.device.config()?)?;
 
     // ANCHOR: metrics
     let (exporter, watched) = (
