@@ -1,6 +1,7 @@
 //! One end of a connection: `handle_*` feeds it, and `refill` and `transmit` drain it.
 
 mod application;
+mod due;
 #[cfg(test)]
 mod tests;
 mod transmit;
@@ -21,7 +22,7 @@ use super::{
     window::Window,
 };
 use crate::Stats;
-use transmit::Stall;
+use due::Stall;
 
 /// The outbox holds this many full frames.
 const OUTBOX_FRAMES: usize = 4;

@@ -1,8 +1,8 @@
-//! The choice of the next request, and of which requests ask for a completion.
+//! One turn of posting: the choice of each request, and of which ones ask for a completion.
 
-use super::{Role, Session, Signal};
+use super::{Session, Signal, due::Stall};
 use crate::protocol::{
-    Carriage, Kind, Piece, Position, Shortage, Size, Staged, Verb, Wire,
+    Carriage, Kind, Piece, Shortage, Size, Staged, Verb, Wire,
     header::Header,
     offers::{EXTENT_LENGTH, put_extent},
     send_queue::{Purpose, Request},
@@ -11,14 +11,6 @@ use crate::protocol::{
 
 /// Frames, and then transfers, stop once they have copied this much in one turn.
 pub(crate) const TURN: usize = 256 << 10;
-
-/// Why admitted data is not going out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stall {
-    Credit,
-    SendQueue,
-    Pool,
-}
 
 /// What one turn of sending has left undone.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,30 +33,6 @@ struct Turn<'a, W: Wire> {
 }
 
 impl<H> Session<H> {
-    /// Whether [`transmit`](Self::transmit) has anything to do.
-    #[inline]
-    pub fn has_output(&self) -> bool {
-        !self.outbox.is_empty()
-            || self.has_one_sided_work()
-            || self.stall.is_some()
-            || self.next_control().is_some()
-            || self.needs_completion()
-    }
-
-    #[inline]
-    fn has_one_sided_work(&self) -> bool {
-        !self.transfers.is_idle()
-            || self.outbox.is_fenced()
-            || self.keepalive.probe_is_due
-            || self.is_draining
-    }
-
-    /// Whether [`transmit`](Self::transmit) may handle more than `bytes`.
-    #[inline]
-    pub fn has_output_over(&self, bytes: usize) -> bool {
-        self.outbox.unsent_bytes() > bytes || self.transfers.has_unposted()
-    }
-
     /// Posts all that credits, slots and buffers allow, for one turn. With `cork`, a last, partial
     /// frame waits for more messages to join it.
     #[inline]
@@ -84,104 +52,6 @@ impl<H> Session<H> {
         };
         turn.run(cork)?;
         Ok(turn.leftover)
-    }
-
-    #[inline]
-    pub fn is_stalled(&self) -> bool {
-        self.stall.is_some()
-    }
-
-    /// Whether what is admitted fills a frame, so that waiting would pack no more into it.
-    #[inline]
-    pub fn fills_a_frame(&self) -> bool {
-        self.outbox.fills(self.capacity())
-    }
-
-    #[inline]
-    fn capacity(&self) -> usize {
-        sizing::capacity(self.credits.next_size(), self.buffer_size)
-    }
-
-    /// The next control frame.
-    ///
-    /// The last credit is spent only on a frame that returns two, so both ends cannot run dry; and
-    /// a frame that only returns control credit returns at least two, so such frames die out.
-    #[inline]
-    fn next_control(&self) -> Option<Kind> {
-        let returns_control = self.window.control_owed() >= 2;
-        let has_sent_all =
-            || self.outbox.is_empty() && !self.outbox.is_fenced() && self.offers.is_empty();
-        let kind = if !self.ready {
-            (self.role == Role::Connector).then_some(Kind::Ready)?
-        } else if self.keepalive.target_is_due {
-            Kind::Target
-        } else if self.taken_due > 0 {
-            Kind::Taken
-        } else if self.stop == Signal::Due {
-            Kind::Stop
-        } else if self.end_ack == Signal::Due {
-            Kind::EndAck
-        } else if self.end == Signal::Due && has_sent_all() && !self.peer_stopped {
-            Kind::End
-        } else {
-            let is_due =
-                returns_control || self.window.update_is_due() || self.keepalive.pings_due > 0;
-            is_due.then_some(Kind::Credit)?
-        };
-        let affordable = self.credits.control() > u32::from(!returns_control);
-        (affordable && self.queue.has_room(Purpose::Control)).then_some(kind)
-    }
-
-    /// Whether requests that went out without a signal are awaited after all.
-    #[inline]
-    fn needs_completion(&self) -> bool {
-        !self
-            .queue
-            .will_report(self.awaited.min(self.outbox.taken()))
-            || (self.is_draining && self.queue.unsignaled() > 0)
-    }
-
-    /// Whether frames have to wait for the READs that are outstanding.
-    #[inline]
-    fn is_reading_alone(&self) -> bool {
-        self.reads_need_own_queue && self.queue.is_reading()
-    }
-
-    /// Whether a request may join those that are outstanding. If they are frames, no more are
-    /// posted until it may. If they are READs, no more are posted while a frame waits for them.
-    fn may_join(&mut self, verb: Verb) -> bool {
-        if self.is_reading_alone() {
-            let has_data = !self.outbox.is_empty() && self.credits.data() > 0;
-            return verb == Verb::Read && !has_data && self.next_control().is_none();
-        }
-        let needs_idle_queue = match verb {
-            Verb::Bind => self.binds_need_idle_queue,
-            Verb::Read => self.reads_need_own_queue,
-            _ => false,
-        };
-        let must_wait = needs_idle_queue && !self.queue.is_idle();
-        self.is_draining |= must_wait;
-        !must_wait
-    }
-
-    #[inline]
-    fn position(&self) -> Position {
-        Position {
-            sequence: self.queue.next_sequence(),
-            retired: self.queue.retired(),
-        }
-    }
-
-    #[inline]
-    fn note_stall(&mut self, stall: Option<Stall>) {
-        if std::mem::replace(&mut self.stall, stall) != stall {
-            match stall {
-                Some(Stall::Credit) => self.stats.credit_stalls += 1,
-                Some(Stall::SendQueue) => self.stats.send_queue_stalls += 1,
-                Some(Stall::Pool) => self.stats.pool_stalls += 1,
-                None => {}
-            }
-        }
     }
 }
 
