@@ -39,10 +39,14 @@ impl Listed for Monitor<State> {
 
     fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            let (is_ready, is_claimed) =
-                self.inspect(|state| (state.session.is_ready(), state.listener.is_none()));
+            let (is_supervised, is_open) = self.inspect(|state| {
+                (
+                    state.is_supervised,
+                    state.session.is_ready() && state.listener.is_none(),
+                )
+            });
             // The peer of a link that nobody has accepted must not see an orderly end.
-            if is_ready && is_claimed {
+            if is_supervised && is_open {
                 self.update(|state| {
                     state.session.close();
                     state.transmit();
@@ -51,7 +55,7 @@ impl Listed for Monitor<State> {
             }
             self.fail(Error::shut_down());
             // A handshake is torn down by its caller's future, which nobody need be polling.
-            if is_ready {
+            if is_supervised {
                 self.when(Awaited::Released, |_, _| ()).await;
             }
         })

@@ -70,6 +70,7 @@ enum Reach {
 impl Link {
     /// Waits for the handshake's last step.
     async fn when_ready(self) -> Result<Self> {
+        self.monitor.inspect(|state| state.is_supervised = true);
         self.monitor.update(State::transmit);
         let ready = |state: &mut State, _| match state.session.is_ready() {
             true => Ok(()),

@@ -85,6 +85,8 @@ pub(super) struct State {
     /// Something has happened that a waiter or the end of the change must see to.
     changed: bool,
     pub listing: Listing,
+    /// A task tears the link down when it ends. Before that, its handshake does.
+    pub is_supervised: bool,
     /// Until the link has been accepted: cancelled if its listener is dropped.
     pub listener: Option<CancellationToken>,
 }
@@ -101,6 +103,7 @@ impl State {
             is_resume_due: false,
             changed: false,
             listing: Listing::default(),
+            is_supervised: false,
             listener: None,
         }
     }
@@ -274,7 +277,11 @@ impl Waitable for State {
             }
             Awaited::Refusal | Awaited::Message | Awaited::Room => true,
             Awaited::Ready => session.is_ready(),
-            Awaited::Posted => session.has_posted_all(),
+            Awaited::Posted if self.carrier.rdma().is_some() => session.has_posted_all(),
+            // No device carries on with what a socket has not taken.
+            Awaited::Posted => {
+                session.has_sent(session.admitted()) || session.has_discarded(session.admitted())
+            }
             Awaited::Sent(messages) => {
                 session.has_sent(messages) || session.has_discarded(messages)
             }

@@ -174,19 +174,26 @@ impl fmt::Debug for Listener {
 }
 
 async fn accept_all(mut requests: Requests, filling: Filling) {
-    let places = Arc::new(Semaphore::new(requests.resources.config.backlog as usize));
+    let backlog = requests.resources.config.backlog as usize;
+    let places = Arc::new(Semaphore::new(backlog));
+    // Anything can reach the TCP port and then stall, which must leave places for RDMA.
+    let tcp_handshakes = Arc::new(Semaphore::new(backlog.div_ceil(2)));
     loop {
         let request = match requests.next().await {
             Ok(request) => request,
             Err(error) => return filling.0.fail(error),
         };
-        let Ok(place) = places.clone().try_acquire_owned() else {
+        let share = tcp_handshakes
+            .clone()
+            .try_acquire_many_owned(request.is_on_tcp().into());
+        let (Ok(share), Ok(place)) = (share, places.clone().try_acquire_owned()) else {
             // The peer tries again, unless it is gone.
             let _ = request.reject_as_busy().await;
             continue;
         };
         let backlog = filling.0.clone();
         let handshake = async move {
+            let _share = share;
             tokio::select! {
                 () = backlog.dropped.cancelled() => {}
                 accepted = request.accept_link(&[], Some(backlog.dropped.clone())) => match accepted {

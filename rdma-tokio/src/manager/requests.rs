@@ -370,6 +370,10 @@ impl Request {
         checked.and(refuse(&self.resources, self.pending, Refusal::Application, data).await)
     }
 
+    pub(super) fn is_on_tcp(&self) -> bool {
+        self.pending.is_on_tcp()
+    }
+
     pub(super) async fn reject_as_busy(self) -> Result<()> {
         refuse(&self.resources, self.pending, Refusal::Busy, &[]).await
     }

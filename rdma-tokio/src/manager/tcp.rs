@@ -83,7 +83,9 @@ pub(super) async fn open(resources: &Resources, greeted: Greeted) -> Result<Link
         ..
     } = resources;
     resources.check_running()?;
-    greeted.open(config, blocking, counters, backings).await
+    let link = greeted.open(config, blocking, counters, backings).await?;
+    // A shutdown in between may not have seen this link.
+    resources.check_running().map(|()| link)
 }
 
 /// A peer that has said hello.

@@ -24,6 +24,10 @@ pub(super) struct Unanswered {
 }
 
 impl Unanswered {
+    pub fn is_on_tcp(&self) -> bool {
+        matches!(self.call, Some(Call::Tcp(_)))
+    }
+
     pub fn new(call: Call, device: String, counters: Arc<Counters>) -> Self {
         Self {
             call: Some(call),

@@ -81,16 +81,16 @@ impl Inbox {
         !(self.entries.is_empty() && self.offered.is_empty()) && self.buffered() > limit
     }
 
-    /// The oldest offer, unless a slow reader has no room for it. The first unread message, which
-    /// may be of any size, leaves room for `limit` more bytes.
+    /// The oldest offer, unless a slow reader has no room for it. It takes as much as frames would
+    /// bring: `limit` bytes or a first message of any size, and then `limit` more.
     #[inline]
     pub fn next_offer(&self, limit: usize) -> Option<&Offer> {
         let offer = &self.offered.front()?.offer;
         let Some(Entry::Message(first) | Entry::Packed(first)) = self.entries.front() else {
             return Some(offer);
         };
-        (self.unread_bytes <= limit || self.unread_bytes - first.len() + offer.length <= limit)
-            .then_some(offer)
+        let beyond = (self.unread_bytes + offer.length).saturating_sub(first.len().max(limit));
+        (self.unread_bytes <= limit || beyond <= limit).then_some(offer)
     }
 
     /// Takes the message of the oldest offer, and says whether there was one.

@@ -43,6 +43,15 @@ async fn a_reader_that_has_stopped_takes_a_bounded_amount_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_reader_that_has_not_begun_takes_two_windows_as_it_would_in_frames() {
+    let (client, server) = pair_of(on(&quick())).await;
+    for index in 0..16 {
+        ok(client.send(pattern(LONG / 8, index))).await;
+    }
+    expect_all(&server, [LONG / 8; 16]).await;
+}
+
+#[tokio::test]
 async fn an_offer_that_the_peer_drops_unread_fails_its_send() {
     let (client, server) = pair_of(on(&quick())).await;
     ok(client.send(pattern(4 * LONG, 0))).await;

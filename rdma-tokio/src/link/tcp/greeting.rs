@@ -119,6 +119,8 @@ impl Greeted {
             Socket::new(TcpStream::from_std(stream)?, config)
         });
         let (socket, table) = (socket.map_err(socket_error)?, Arc::<Table>::default());
+        // A new registration refuses every write until the runtime has looked at it.
+        socket.stream.writable().await.map_err(socket_error)?;
         let span = tracing::info_span!("connection", peer = %peer_addr, device = DEVICE);
         let context = format!("the connection with {peer_addr} on {DEVICE} failed");
         let tuning = Tuning {
