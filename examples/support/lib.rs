@@ -7,15 +7,22 @@ pub mod pingpong;
 pub mod service;
 pub mod verbs_pingpong;
 
-use nix::sys::signal::{SigHandler, Signal, signal};
 use rdma_tokio::Config;
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// Sets up logging, and lets a closed output end the program quietly, as in `pingpong | head -1`.
 pub fn init() {
-    // SAFETY: the default action runs no code of this program.
-    unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.expect("SIGPIPE can be reset");
+    // Restoring SIGPIPE would do it too, and let any TCP peer that hangs up kill a server.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let message = panic.payload().downcast_ref::<String>();
+        match message.is_some_and(|text| text.starts_with("failed printing to stdout: Broken pipe"))
+        {
+            true => std::process::exit(0),
+            false => report(panic),
+        }
+    }));
     init_logging();
 }
 

@@ -8,9 +8,8 @@ mod pages;
 mod process;
 mod released;
 
-use nix::sys::signal::Signal;
 use process::{DEADLINE, Running, device, example, run};
-use std::{os::unix::process::ExitStatusExt, process::Stdio};
+use std::process::Stdio;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -121,8 +120,7 @@ async fn no_example_panics_when_its_output_is_closed() {
             .spawn();
         let ended = tokio::time::timeout(DEADLINE, child.unwrap().wait_with_output());
         let output = ended.await.unwrap().unwrap();
-        let by_sigpipe = output.status.signal() == Some(Signal::SIGPIPE as i32);
-        assert!(output.status.success() || by_sigpipe, "{name}: {output:?}");
+        assert!(output.status.success(), "{name}: {output:?}");
     }
 }
 
