@@ -3,7 +3,7 @@
 use super::{
     SharedCq,
     imports::{AsyncFd, CompletionChannel, CompletionQueue, Handle, is_single_threaded, yield_now},
-    pacing::SpinPolicy,
+    pacing::{LONGEST_BULK_TURN, SpinPolicy},
     source::{self, Source},
 };
 use crate::{Error, Result, WaitMode};
@@ -103,12 +103,15 @@ impl Driver {
             true => 1,
             false => self.queue.pacer().polls_in_turn(),
         };
+        let mut bulk_since = None;
         for _ in 0..polls {
             let polled = self.queue.poll();
             if polled.woke && self.single_threaded && self.hand_over().await {
                 return Ok(());
             }
-            if polled.woke || polled.more {
+            let has_had_enough = polled.was_long
+                && bulk_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_BULK_TURN;
+            if polled.woke || polled.more || has_had_enough {
                 break;
             }
             std::hint::spin_loop();

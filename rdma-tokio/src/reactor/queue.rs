@@ -52,8 +52,8 @@ struct Routing {
 pub(super) struct Polled {
     /// The batch was full, so more may wait.
     pub more: bool,
-    /// A task was woken or long work was done, so the driver should let others run.
     pub woke: bool,
+    pub was_long: bool,
 }
 
 pub(crate) struct SharedCq {
@@ -205,7 +205,8 @@ impl SharedCq {
         self.pacer.note_woken(after.woken());
         Polled {
             more: count == BATCH,
-            woke: was_long || after.woken() > 0,
+            woke: after.woken() > 0,
+            was_long,
         }
     }
 

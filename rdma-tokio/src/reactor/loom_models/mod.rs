@@ -26,6 +26,7 @@ mod source {
 }
 
 mod pacing {
+    pub(super) use crate::reactor::pacing::LONGEST_BULK_TURN;
     pub(crate) use crate::reactor::pacing::Pacer;
     use std::time::Duration;
 

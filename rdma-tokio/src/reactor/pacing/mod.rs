@@ -6,10 +6,17 @@ mod spin;
 
 pub(super) use spin::SpinPolicy;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
-/// Empty polls between two yields: a few microseconds, which is all that other tasks wait.
-const POLLS_PER_TURN: usize = 64;
+/// Empty polls between two yields: a few microseconds, which is all that other tasks wait. It
+/// outlasts a local round trip, so that an answer seldom finds the driver in a system call.
+const POLLS_PER_TURN: usize = 192;
+/// How long the driver goes on with bulk work that wakes no task. On a multi-thread runtime a yield
+/// wakes another worker, which costs as much as copying two pages of a list.
+pub(super) const LONGEST_BULK_TURN: Duration = Duration::from_micros(150);
 
 /// The guesses about the tasks of one completion queue.
 #[derive(Default)]
