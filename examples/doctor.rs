@@ -11,10 +11,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rdma_core::{CmChannel, Device, Overrides, PortState, Provider, pin_limit};
 use rdma_examples::inventory::{DeviceReport, PortReport};
 use serde::Serialize;
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 /// Connections work with less, but few of them, and with small windows.
 const AMPLE_MEMLOCK: u64 = 64 << 20;
@@ -141,21 +138,20 @@ impl Report {
         Ok(())
     }
 
-    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+    fn print(&self) {
         for device in &self.devices {
-            writeln!(out, "{device}")?;
+            println!("{device}");
         }
         match self.pin_limit_bytes {
-            Some(bytes) => writeln!(out, "locked memory: at most {} KiB", bytes >> 10)?,
-            None => writeln!(out, "locked memory: unlimited")?,
+            Some(bytes) => println!("locked memory: at most {} KiB", bytes >> 10),
+            None => println!("locked memory: unlimited"),
         }
         for Problem { symptom, fix, .. } in &self.problems {
-            writeln!(out, "\nproblem: {symptom}\n    fix: {fix}")?;
+            println!("\nproblem: {symptom}\n    fix: {fix}");
         }
         if self.problems.is_empty() {
-            writeln!(out, "\nno problems found")?;
+            println!("\nno problems found");
         }
-        Ok(())
     }
 }
 
@@ -171,10 +167,9 @@ fn run(flags: &Flags) -> Result<()> {
         report.check_device(&name, overrides);
     }
     report.check_memlock()?;
-    let mut out = io::stdout().lock();
     match flags.json {
-        true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
-        false => report.print(&mut out)?,
+        true => println!("{}", serde_json::to_string_pretty(&report)?),
+        false => report.print(),
     }
     Ok(())
 }
