@@ -191,7 +191,9 @@ impl<H> Session<H> {
             Kind::Offer => false,
             _ => true,
         };
-        self.window.consume_data(blocked, wants_large)?;
+        // The frames of so long a message would have opened the window too.
+        self.window
+            .consume_data(blocked || kind == Kind::Offer, wants_large)?;
         match self.abandoned {
             true => Ok(()),
             false => self.inbox.push(kind, payload),
