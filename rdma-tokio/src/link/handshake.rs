@@ -172,6 +172,7 @@ impl Handshake {
             monitor,
             max_message_size: params.max_message_size(),
             details: Box::new(Details {
+                fetching: Details::fetching(&params),
                 params,
                 local_addr: self.id().local_addr().unwrap_or(unknown),
                 peer_addr,

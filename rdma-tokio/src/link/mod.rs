@@ -53,6 +53,8 @@ pub(crate) struct Details {
     pub local_addr: SocketAddr,
     pub peer_addr: SocketAddr,
     pub peer_data: Bytes,
+    /// The calls that may hold sinks at once.
+    fetching: tokio::sync::Semaphore,
     pub peer_credentials: Option<crate::Credentials>,
     backings: Arc<Backings>,
     blocking: Blocking,
@@ -65,6 +67,13 @@ enum Reach {
     Rdma(Arc<Adapter>, Arc<Windows>),
     /// This end's own needs nothing, and the peer's requests are checked against a table.
     Tcp(Arc<tcp::Table>),
+}
+
+impl Details {
+    /// Enough to keep the read depth in flight.
+    fn fetching(params: &Params) -> tokio::sync::Semaphore {
+        tokio::sync::Semaphore::new((2 * params.read_depth() as usize).max(16))
+    }
 }
 
 impl Link {

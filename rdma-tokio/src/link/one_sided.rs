@@ -122,6 +122,9 @@ impl Link {
         start: RemoteAddress,
         length: usize,
     ) -> Result<Vec<u8>> {
+        // Without this line, the tasks that found a sink first would take turn after turn while the
+        // others waited for the pool to grow.
+        let _turn = self.details.fetching.acquire().await;
         let mut bytes = room_for(length)?;
         let (mut in_flight, mut emptied, mut asked) = (VecDeque::new(), None, 0);
         loop {

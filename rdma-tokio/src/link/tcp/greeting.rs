@@ -159,6 +159,7 @@ impl Greeted {
             monitor,
             max_message_size: params.max_message_size(),
             details: Box::new(Details {
+                fetching: Details::fetching(&params),
                 params,
                 local_addr: self.stream.local_addr,
                 peer_addr,
