@@ -67,6 +67,12 @@ impl Condition for Awaited {
         }
     }
 
+    /// Some devices complete a WRITE as it is posted. A task that took that completion itself would
+    /// go on for its whole budget, while one that had to wait got a single turn.
+    fn polls_first(self) -> bool {
+        !matches!(self, Self::Transfer(_))
+    }
+
     fn is_ordered(self) -> bool {
         matches!(self, Self::Room)
     }

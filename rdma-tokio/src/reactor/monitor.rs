@@ -1,6 +1,6 @@
 //! State behind a lock, and the one way in which tasks wait for it.
 
-use super::{AfterUnlock, Reservation, SharedCq, Ticket, Waitable, waiters::Waiters};
+use super::{AfterUnlock, Condition, Reservation, SharedCq, Ticket, Waitable, waiters::Waiters};
 use parking_lot::{Mutex, MutexGuard};
 use std::{
     pin::Pin,
@@ -227,7 +227,9 @@ impl<S: Monitored> Monitor<S> {
                 true => drop(locked),
                 false => Self::unlock(locked),
             }
-            self.queue().inspect(|queue| queue.help());
+            if let Some(queue) = self.queue().filter(|_| awaited.polls_first()) {
+                queue.help();
+            }
             locked = self.locked.lock();
             awaited = locked.waiters.awaited(ticket, asked);
         }

@@ -16,6 +16,11 @@ pub(crate) trait Condition: Copy + Send {
     /// Its line, and its rank there. Within a line, a lower rank never holds later than a higher.
     fn place(self) -> (usize, u64);
 
+    /// Whether a task polls the completion queue once before it waits for this.
+    fn polls_first(self) -> bool {
+        true
+    }
+
     /// Whether the order of its turns is a promise. If not, one that is not taken soon
     /// [lapses](Waiters::tick), so that a future that is never polled again holds nobody up.
     fn is_ordered(self) -> bool {
