@@ -100,10 +100,12 @@ async fn a_host_without_rdma_is_reached_in_both_directions_and_missed_when_cut_o
     assert!(serving.line().await.contains("device tcp"));
     let cut = "ip route replace blackhole 192.0.2.10 table 20";
     run(Command::new("sh").args(["-ec", cut])).await.success();
-    for end in [calling, serving] {
-        end.finish()
-            .await
-            .assert_failure("silent for the keepalive time");
+    // Only the way to the server is cut, so its reset can reach the client before that gives up.
+    for (end, cause) in [
+        (calling, "on tcp failed"),
+        (serving, "silent for the keepalive time"),
+    ] {
+        end.finish().await.assert_failure(cause);
     }
 }
 
