@@ -5,6 +5,7 @@ use nix::sys::{
     time::TimeValLike,
 };
 use rdma_examples::{number, positive};
+use rdma_tokio::{Config, Endpoint, WaitMode};
 use std::time::Duration;
 
 /// The flags that a benchmark with a server and a client shares with `pingpong`.
@@ -29,6 +30,28 @@ impl Run {
         let (iters, seconds) = (self.iters, elapsed.as_secs_f64());
         let micros = seconds * 1e6 / f64::from(iters);
         println!("{iters} iters in {seconds:.2} seconds = {micros:.3} usec/iter");
+    }
+}
+
+/// The flags that set up an endpoint.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Device {
+    /// The device
+    #[arg(short = 'd', long, default_value = "shm")]
+    ib_dev: String,
+    /// Sleep on completion events and never spin
+    #[arg(short, long)]
+    events: bool,
+}
+
+impl Device {
+    /// An endpoint with the environment's settings, overridden by the flags.
+    pub fn endpoint(&self) -> rdma_tokio::Result<Endpoint> {
+        let config = Config::from_env()?.device(&self.ib_dev);
+        Endpoint::new(match self.events {
+            true => config.wait_mode(WaitMode::Events),
+            false => config,
+        })
     }
 }
 

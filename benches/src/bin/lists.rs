@@ -5,9 +5,9 @@
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::future::try_join_all;
-use rdma_benches::Run;
+use rdma_benches::{Device, Run};
 use rdma_examples::positive;
-use rdma_tokio::{Bytes, Config, Connection, Endpoint, Region, Rights, Token, WaitMode};
+use rdma_tokio::{Bytes, Connection, Endpoint, Region, Rights, Token};
 use std::{
     io::{ErrorKind, IoSlice, IoSliceMut},
     sync::Arc,
@@ -28,12 +28,8 @@ const CLIENT: &str = "RDMA_BENCHES_CLIENT";
 struct Flags {
     #[command(flatten)]
     run: Run,
-    /// The device
-    #[arg(short = 'd', long)]
-    ib_dev: String,
-    /// Sleep on completion events and never spin
-    #[arg(short, long)]
-    events: bool,
+    #[command(flatten)]
+    device: Device,
     /// How the pages move; `memcpy` needs no server, and `tcp` is on loopback
     #[arg(long, default_value = "read-list")]
     by: By,
@@ -336,11 +332,7 @@ async fn main() -> Result<()> {
         !is_alone || flags.clients == 1,
         "WRITEs and memcpy take one client"
     );
-    let mut config = Config::from_env()?.device(&flags.ib_dev);
-    if flags.events {
-        config = config.wait_mode(WaitMode::Events);
-    }
-    let endpoint = Endpoint::new(config)?;
+    let endpoint = flags.device.endpoint()?;
     match (flags.by, &flags.run.host) {
         (By::Memcpy, _) => {
             measure(

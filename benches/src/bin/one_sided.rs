@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use bytes::BufMut;
 use clap::Parser;
 use futures::{StreamExt, TryStreamExt, stream};
-use rdma_benches::Run;
-use rdma_tokio::{Config, Connection, Endpoint, Rights, Token, WaitMode};
+use rdma_benches::{Device, Run};
+use rdma_tokio::{Connection, Rights, Token};
 use std::time::Instant;
 
 const GRANTED: u8 = 1;
@@ -16,12 +16,8 @@ const WARM_UP: u32 = 32;
 struct Flags {
     #[command(flatten)]
     run: Run,
-    /// The device
-    #[arg(short = 'd', long)]
-    ib_dev: String,
-    /// Sleep on completion events and never spin
-    #[arg(short, long)]
-    events: bool,
+    #[command(flatten)]
+    device: Device,
     /// WRITE in place of READ
     #[arg(long)]
     write: bool,
@@ -71,12 +67,7 @@ async fn transfer(connection: Connection, flags: &Flags) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flags = Flags::parse();
-    let config = Config::from_env()?.device(&flags.ib_dev);
-    let endpoint = Endpoint::new(if flags.events {
-        config.wait_mode(WaitMode::Events)
-    } else {
-        config
-    })?;
+    let endpoint = flags.device.endpoint()?;
     match &flags.run.host {
         Some(host) => {
             transfer(
