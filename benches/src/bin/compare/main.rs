@@ -2,18 +2,24 @@
 
 mod chart;
 mod programs;
+mod ratios;
 mod runner;
+mod service;
 mod shm;
 mod table;
 mod verbs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use ratios::Comparison;
 use rdma_examples::positive;
+use runner::Runner;
 use std::{path::PathBuf, process::ExitCode};
 
-/// Compares rdma-tokio with TCP and UCX on shm, or with rdma-core's and perftest's programs on an
-/// adapter. `benches/run` builds what this needs.
+/// Compares rdma-tokio with TCP, iceoryx2 and UCX on shm, or with C programs on an adapter.
+///
+/// `benches/run` builds our programs and iceoryx2's, and installs UCX. The C programs are those of
+/// Debian's ibverbs-utils and perftest.
 #[derive(Parser)]
 #[command(name = "benches/run")]
 struct Flags {
@@ -30,7 +36,7 @@ struct Flags {
     #[arg(short, long, default_value = "1")]
     gid_index: u8,
     /// How often each measurement is repeated
-    #[arg(long, default_value = "9", value_parser = positive::<usize>)]
+    #[arg(long, default_value = "5", value_parser = positive::<usize>)]
     rounds: usize,
     /// Multiplies the length of each measurement
     #[arg(long, default_value = "1")]
@@ -38,9 +44,12 @@ struct Flags {
     /// Only these parts [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Only the ratios whose work contains one of these, such as "pages,KiB stream"
+    /// Only the rows of ratios whose work or peer contains one of these, such as "1 MiB,pairs"
     #[arg(long, value_delimiter = ',', conflicts_with = "only")]
     rows: Vec<String>,
+    /// Print the rows of ratios with their commands, and run nothing
+    #[arg(long)]
+    list: bool,
     /// The folder for the tables and charts
     #[arg(long, default_value = "target/benchmarks")]
     out: PathBuf,
@@ -48,6 +57,7 @@ struct Flags {
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
+    Service,
     Ratios,
     Copies,
     Charts,
@@ -55,30 +65,67 @@ enum Part {
     Scale,
 }
 
+impl Flags {
+    fn on_shm(&self) -> bool {
+        self.ib_dev == "shm"
+    }
+
+    fn parts(&self) -> &[Part] {
+        match (&self.only[..], &self.rows[..]) {
+            ([], []) => clap::ValueEnum::value_variants(),
+            ([], _) => &[Part::Service, Part::Ratios],
+            (only, _) => only,
+        }
+    }
+}
+
+/// The rows of `part` that the flags choose.
+fn rows(runner: &Runner<'_>, part: Part) -> Vec<Comparison> {
+    let mut rows = match (part, runner.flags.on_shm()) {
+        (Part::Service, true) => service::rows(),
+        (Part::Ratios, true) => shm::rows(),
+        (Part::Ratios, false) => verbs::rows(runner),
+        _ => Vec::new(),
+    };
+    let wanted = &runner.flags.rows;
+    let words = || wanted.iter().filter(|words| !words.trim().is_empty());
+    rows.retain(|row| wanted.is_empty() || words().any(|words| row.mentions(words)));
+    rows
+}
+
 fn run(flags: &Flags) -> Result<()> {
-    let folder = &flags.out;
-    std::fs::create_dir_all(folder)
-        .with_context(|| format!("cannot create {}", folder.display()))?;
-    let runner = runner::Runner::new(flags)?;
-    let on_shm = flags.ib_dev == "shm";
-    anyhow::ensure!(
+    let (runner, on_shm) = (Runner::new(flags)?, flags.on_shm());
+    ensure!(
         !on_shm || flags.host.is_none(),
         "shm reaches only this host; name an adapter with -d"
     );
-    for part in [
-        Part::Ratios,
-        Part::Copies,
-        Part::Charts,
-        Part::Costs,
-        Part::Scale,
-    ] {
-        let is_chosen = flags.only.is_empty() || flags.only.contains(&part);
-        if !is_chosen || (!flags.rows.is_empty() && part != Part::Ratios) {
-            continue;
+    ensure!(
+        on_shm || !flags.only.contains(&Part::Service),
+        "the service is compared only on shm"
+    );
+    let chosen = flags.parts().iter().flat_map(|&part| rows(&runner, part));
+    let chosen: Vec<_> = chosen.collect();
+    ensure!(
+        flags.rows.is_empty() || !chosen.is_empty(),
+        "no row contains any of {:?}; --list shows the rows",
+        flags.rows
+    );
+    if flags.list {
+        for row in chosen {
+            let [ours, peer] = row.programs().map(|program| runner.line(&program));
+            println!("{}\n    {ours}\n    {peer}", row.work);
         }
+        return Ok(());
+    }
+    let folder = &flags.out;
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    for &part in flags.parts() {
+        let rows = rows(&runner, part);
         match (part, on_shm) {
-            (Part::Ratios, true) => shm::ratios(&runner)?,
-            (Part::Ratios, false) => verbs::ratios(&runner)?,
+            (Part::Service | Part::Ratios, _) if rows.is_empty() => {}
+            (Part::Service, _) => runner.save("service.md", &service::table(&runner, &rows)?)?,
+            (Part::Ratios, _) => runner.save("ratios.md", &ratios::table(&runner, &rows)?)?,
             (Part::Copies, _) => runner.save("copies.md", &table::copies(&runner)?)?,
             (Part::Charts, true) => shm::charts(&runner)?,
             (Part::Charts, false) => verbs::charts(&runner)?,
@@ -95,5 +142,6 @@ fn run(flags: &Flags) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    rdma_examples::init();
     rdma_examples::exit_status(run(&Flags::parse()))
 }

@@ -4,8 +4,10 @@
 #[derive(Clone)]
 pub struct Program {
     pub command: String,
-    /// The flag that sets the iterations is `-n` in all of them.
+    /// The iterations, or the milliseconds of a program that runs for a set time.
     pub iters: u64,
+    /// The flag that sets that.
+    pub length: fn(u64) -> String,
     /// Finds the microseconds per iteration in the client's output.
     pub read: fn(&str) -> Option<f64>,
     /// It starts its own server.
@@ -18,6 +20,7 @@ impl Program {
         Self {
             command,
             iters,
+            length: |iters| format!("-n {iters}"),
             read: |output| number_before(output, "usec/iter"),
             standalone: false,
         }
@@ -45,13 +48,31 @@ pub fn lists(device: &str, flags: &str, iters: u64) -> Program {
     Program::like_pingpong(format!("lists -d {device} -s 32KiB {flags}"), iters)
 }
 
-pub fn grpc(flags: &str, iters: u64) -> Program {
-    let read = |output: &str| Some(1e6 / number_before(output, "calls/sec")?);
+/// It starts its own server, and prints a rate of calls.
+fn calls(command: String, iters: u64) -> Program {
     Program {
-        command: format!("grpc --pair {flags}"),
-        iters,
-        read,
+        read: |output| Some(1e6 / number_before(output, "calls/sec")?),
         standalone: true,
+        ..Program::like_pingpong(command, iters)
+    }
+}
+
+pub fn grpc(flags: &str, iters: u64) -> Program {
+    calls(format!("grpc --pair {flags}"), iters)
+}
+
+pub fn service(flags: &str, millis: u64) -> Program {
+    Program {
+        length: |millis| format!("--time {millis}ms"),
+        ..calls(format!("service {flags}"), millis)
+    }
+}
+
+/// Its messages have 64 bytes.
+pub fn iceoryx2(iters: u64) -> Program {
+    Program {
+        standalone: true,
+        ..Program::like_pingpong("iceoryx2_pingpong".to_owned(), iters)
     }
 }
 
@@ -59,10 +80,8 @@ fn ucx(test: &str, size: u64, iters: u64, read: fn(&str) -> Option<f64>) -> Prog
     let command =
         format!("env UCX_TLS=posix,cma,self ucx_perftest -f -v -w 100 -t {test} -s {size}");
     Program {
-        command,
-        iters,
         read,
-        standalone: false,
+        ..Program::like_pingpong(command, iters)
     }
 }
 
@@ -109,10 +128,8 @@ pub fn perftest(command: String, iters: u64) -> Program {
         })
     };
     Program {
-        command,
-        iters,
         read,
-        standalone: false,
+        ..Program::like_pingpong(command, iters)
     }
 }
 

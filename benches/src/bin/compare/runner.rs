@@ -16,6 +16,8 @@ const DEADLINE: &str = "900";
 const CONNECT_TRIES: u32 = 40;
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 const FEWEST_ITERS: u64 = 10;
+/// The status of `env` when there is no such program.
+const NOT_FOUND: i32 = 127;
 
 /// One run of a program.
 pub struct Sample {
@@ -69,9 +71,13 @@ impl<'a> Runner<'a> {
         ((program.iters as f64 * self.flags.effort) as u64).max(FEWEST_ITERS)
     }
 
+    pub fn line(&self, program: &Program) -> String {
+        let length = (program.length)(self.iters(program));
+        format!("{} {length}", program.command)
+    }
+
     pub fn run(&self, program: &Program) -> Result<Sample> {
-        let iters = self.iters(program);
-        let line = format!("{} -n {iters}", program.command);
+        let (iters, line) = (self.iters(program), self.line(program));
         let cpu_before = cpu_time(UsageWho::RUSAGE_CHILDREN)?;
         let output = if program.standalone {
             self.output_of(&line)?
@@ -151,6 +157,11 @@ fn text_of(
     }: Output,
 ) -> Result<String> {
     let text = String::from_utf8_lossy(&[stderr, stdout].concat()).into_owned();
+    ensure!(
+        status.code() != Some(NOT_FOUND),
+        "{}; `benches/run --help` says where the programs come from",
+        text.trim()
+    );
     ensure!(status.success(), "{status}: {}", text.trim());
     Ok(text)
 }

@@ -1,10 +1,11 @@
-//! What is measured on shm, against loopback TCP and UCX's shared memory.
+//! What is measured on shm, against loopback TCP, iceoryx2 and UCX's shared memory.
 
 use crate::{
     chart::{self, iters},
-    programs::{Program, grpc, lists, pingpong, tcp, ucx_round_trip, ucx_stream},
+    programs::{Program, grpc, iceoryx2, lists, pingpong, tcp, ucx_round_trip, ucx_stream},
+    ratios::{Comparison, Goal},
     runner::{Runner, Sample},
-    table::{self, Comparison, Goal, figure, middle},
+    table::{self, figure, middle},
 };
 use anyhow::Result;
 use rdma_benches::median;
@@ -21,7 +22,7 @@ fn ours(size: u64, flags: &str, iters: u64) -> Program {
     pingpong("shm", size, flags, iters)
 }
 
-pub fn ratios(runner: &Runner<'_>) -> Result<()> {
+pub fn rows() -> Vec<Comparison> {
     let row = |work, ours, peer, goal| Comparison {
         work,
         ours,
@@ -29,44 +30,66 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
         goal,
     };
     let tcp = || ("tokio TCP", tcp(64, "", SLEEPING));
-    let ucx = || ("UCX `tag_lat`", ucx_round_trip(64, SPINNING));
+    let round_trip = |work, flags: &str, peer, goal| {
+        let iters = if flags.starts_with("-e") {
+            SLEEPING
+        } else {
+            SPINNING
+        };
+        row(work, ours(64, flags, iters), peer, goal)
+    };
     let ucx_bw = |size, iters| ("UCX `tag_bw`", ucx_stream(size, iters));
-    let rows = [
-        row(
+    vec![
+        round_trip(
             "64 B round trip, events",
-            ours(64, "-e", SLEEPING),
+            "-e",
             tcp(),
             Goal::TimeAtMost(1.0),
         ),
-        row(
-            "the same with `send`",
-            ours(64, "-e --await-sends", SLEEPING),
+        round_trip(
+            "64 B round trip, events, `send`",
+            "-e --await-sends",
             tcp(),
-            Goal::None,
+            Goal::TimeAtMost(1.0),
         ),
-        row(
+        round_trip(
             "64 B round trip, default",
-            ours(64, "", SPINNING),
+            "",
             tcp(),
             Goal::RateAtLeast(10.0),
         ),
-        row(
-            "the same with `send`",
-            ours(64, "--await-sends", SPINNING),
+        round_trip(
+            "64 B round trip, default, `send`",
+            "--await-sends",
             tcp(),
             Goal::RateAtLeast(10.0),
         ),
-        row(
+        round_trip(
+            "64 B round trip, 2 workers, `send`",
+            "--await-sends --workers 2",
+            (
+                "the same on one thread",
+                ours(64, "--await-sends", SPINNING),
+            ),
+            Goal::TimeAtMost(1.3),
+        ),
+        round_trip(
             "64 B round trip, poll",
-            ours(64, "--poll", SPINNING),
-            ucx(),
-            Goal::TimeAtMost(5.0),
+            "--poll",
+            ("iceoryx2", iceoryx2(SPINNING)),
+            Goal::TimeAtMost(1.0),
+        ),
+        round_trip(
+            "64 B round trip, poll",
+            "--poll",
+            ("UCX `tag_lat`", ucx_round_trip(64, SPINNING)),
+            Goal::TimeAtMost(1.5),
         ),
         row(
             "64 B stream",
             ours(64, "--stream", STREAMING),
             ucx_bw(64, STREAMING),
-            Goal::RateAtLeast(1.0),
+            Goal::RateAtLeast(1.5),
         ),
         row(
             "64 KiB stream",
@@ -116,8 +139,7 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
             ("tokio TCP", crate::programs::tcp(MIB, "--stream", 2000)),
             Goal::RateAtLeast(0.9),
         ),
-    ];
-    runner.save("ratios.md", &table::ratios(runner, rows)?)
+    ]
 }
 
 pub fn charts(runner: &Runner<'_>) -> Result<()> {

@@ -4,70 +4,9 @@ use crate::{
     programs::{Program, lists, number_before, percentile},
     runner::{Runner, Sample},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rdma_benches::median;
 use std::fmt::Write;
-
-/// What the ratio of a row is, and what it should be.
-pub enum Goal {
-    TimeAtMost(f64),
-    RateAtLeast(f64),
-    None,
-}
-
-pub struct Comparison {
-    pub work: &'static str,
-    pub ours: Program,
-    pub peer: (&'static str, Program),
-    pub goal: Goal,
-}
-
-pub fn ratios(
-    runner: &Runner<'_>,
-    comparisons: impl IntoIterator<Item = Comparison>,
-) -> Result<String> {
-    let mut table = "| work | ours, µs | peer | peer, µs | ours against the peer | goal |\n\
-                     |---|--:|---|--:|---|---|\n"
-        .to_owned();
-    let words = &runner.flags.rows;
-    let is_chosen =
-        |row: &Comparison| words.is_empty() || words.iter().any(|word| row.work.contains(word));
-    let comparisons: Vec<_> = comparisons.into_iter().filter(is_chosen).collect();
-    ensure!(
-        !comparisons.is_empty(),
-        "no row's work contains any of {words:?}"
-    );
-    for Comparison {
-        work,
-        ours,
-        peer: (name, peer),
-        goal,
-    } in comparisons
-    {
-        let medians = runner.medians(&[ours, peer])?;
-        let (ours, peer) = (medians[0], medians[1]);
-        let (time, rate) = (
-            format!("{:.2} × the time", ours / peer),
-            format!("{:.2} × the rate", peer / ours),
-        );
-        let verdict = |met| if met { "met" } else { "**missed**" };
-        let (ratio, goal) = match goal {
-            Goal::TimeAtMost(most) => (time, format!("≤ {most}: {}", verdict(ours / peer <= most))),
-            Goal::RateAtLeast(least) => (
-                rate,
-                format!("≥ {least}: {}", verdict(peer / ours >= least)),
-            ),
-            Goal::None => (time, String::new()),
-        };
-        writeln!(
-            table,
-            "| {work} | {} | {name} | {} | {ratio} | {goal} |",
-            figure(ours),
-            figure(peer)
-        )?;
-    }
-    Ok(table)
-}
 
 /// What the runtime copies in lists, beside the calls that take one buffer at a time.
 pub fn copies(runner: &Runner<'_>) -> Result<String> {

@@ -4,8 +4,9 @@
 use crate::{
     chart::{self, iters},
     programs::{Program, lists, perftest, pingpong},
+    ratios::{Comparison, Goal},
     runner::Runner,
-    table::{self, Comparison, Goal},
+    table,
 };
 use anyhow::Result;
 
@@ -35,7 +36,7 @@ fn c_bandwidth(runner: &Runner<'_>, program: &str, size: u64, iters: u64) -> Pro
     )
 }
 
-pub fn ratios(runner: &Runner<'_>) -> Result<()> {
+pub fn rows(runner: &Runner<'_>) -> Vec<Comparison> {
     let round_trip = |work, size, flags, goal| Comparison {
         work,
         ours: ours(runner, size, flags, ROUND_TRIPS),
@@ -66,10 +67,15 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
         ),
         goal: Goal::RateAtLeast(0.97),
     };
-    let rows = [
-        round_trip("64 B round trip", 64, "", Goal::TimeAtMost(1.1)),
-        round_trip("the same with `send`", 64, "--await-sends", Goal::None),
-        round_trip("4 KiB round trip", 4096, "", Goal::TimeAtMost(1.25)),
+    vec![
+        round_trip("64 B round trip", 64, "", Goal::TimeAtMost(1.05)),
+        round_trip(
+            "64 B round trip, `send`",
+            64,
+            "--await-sends",
+            Goal::TimeAtMost(1.1),
+        ),
+        round_trip("4 KiB round trip", 4096, "", Goal::TimeAtMost(1.1)),
         Comparison {
             work: "64 B stream",
             ours: ours(runner, 64, "--stream", MESSAGES),
@@ -83,8 +89,7 @@ pub fn ratios(runner: &Runner<'_>) -> Result<()> {
         one_sided("1 MiB WRITE", "--write", "`ib_write_bw`"),
         pages("32 KiB pages, default", ""),
         pages("32 KiB pages, events", "-e"),
-    ];
-    runner.save("ratios.md", &table::ratios(runner, rows)?)
+    ]
 }
 
 pub fn charts(runner: &Runner<'_>) -> Result<()> {

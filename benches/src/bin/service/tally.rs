@@ -55,7 +55,8 @@ impl Tally {
         ensure!(calls > 0, "no call ended within {time:?}; raise --time");
         let at = |quantile| self.nanos.value_at_quantile(quantile) as f64 / 1000.0;
         let (rate, p50, p99, max) = (calls as f64 / seconds, at(0.5), at(0.99), at(1.0));
-        println!("{rate:.0} calls/sec; usec: p50 {p50:.3}, p99 {p99:.3}, max {max:.3}");
+        println!("call usec: p50 {p50:.3}, p99 {p99:.3}, max {max:.3}");
+        println!("{calls} calls in {seconds:.2} seconds = {rate:.0} calls/sec");
         Ok(())
     }
 }
