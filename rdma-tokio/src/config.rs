@@ -3,11 +3,15 @@
 mod env;
 mod validate;
 
-use rdma_core::{Device, LinkSettings, Mtu, Overrides};
+use rdma_core::{Device, LinkSettings, Mtu, Overrides, Provider};
 use std::time::Duration;
 
 /// What stands for TCP in the place of a device's name.
 pub(crate) const TCP: &str = "tcp";
+const SHM: &str = "shm";
+
+/// What stands for every adapter in a list of rails.
+const ALL: &str = "all";
 
 /// How a completion queue's driver waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +45,7 @@ pub enum WaitMode {
 #[must_use]
 pub struct Config {
     pub(crate) device: Option<String>,
+    pub(crate) rails: Vec<String>,
     pub(crate) port: Option<u32>,
     pub(crate) gid_index: Option<u32>,
     pub(crate) service_level: Option<u32>,
@@ -83,6 +88,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             device: None,
+            rails: Vec::new(),
             port: None,
             gid_index: None,
             service_level: None,
@@ -142,6 +148,32 @@ impl Config {
             true => TCP.to_owned(),
             false => Device::canonical_name(&name).unwrap_or(name),
         });
+        self
+    }
+
+    /// Lets a connection use these devices together, and go on while any of its links works. `all`
+    /// stands for every adapter, and an entry may be a list with commas. It needs both ends. By
+    /// default, and with no names or `off`, a connection has one link.
+    ///
+    /// Connections then use no other adapter, except for one that [`device`](Self::device) names.
+    ///
+    /// ```
+    /// let config = rdma_tokio::Config::default().rails(["mlx5_0", "mlx5_1"]);
+    /// ```
+    pub fn rails(mut self, devices: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.rails.clear();
+        for list in devices {
+            for name in list.as_ref().split([',', ' ', '\t', '\n']) {
+                let name = match name.to_lowercase().as_str() {
+                    "" | "off" | "none" => continue,
+                    ALL => ALL.to_owned(),
+                    _ => Device::canonical_name(name).unwrap_or_else(|| name.to_owned()),
+                };
+                if !self.rails.contains(&name) {
+                    self.rails.push(name);
+                }
+            }
+        }
         self
     }
 
@@ -244,6 +276,33 @@ impl Config {
     pub fn keepalive(mut self, keepalive: impl Into<Option<Duration>>) -> Self {
         self.keepalive = keepalive.into();
         self
+    }
+
+    /// Whether the rails include this device. `shm` is no adapter, so it has to be named.
+    pub(crate) fn has_rail(&self, device: &str) -> bool {
+        (self.rails.iter()).any(|name| name == device || (name == ALL && device != SHM))
+    }
+
+    /// The rails that are listed by name.
+    pub(crate) fn named_rails(&self) -> impl Iterator<Item = &String> {
+        self.rails.iter().filter(|name| *name != ALL)
+    }
+
+    /// The devices of all rails. It can block.
+    pub(crate) fn rail_names(&self) -> Vec<String> {
+        let mut names = Vec::from_iter(self.named_rails().cloned());
+        if names.len() < self.rails.len() {
+            let mut adapters = Provider::verbs().map_or(Vec::new(), |verbs| verbs.device_names());
+            adapters.retain(|adapter| !names.contains(adapter));
+            names.extend(adapters);
+        }
+        names
+    }
+
+    /// Whether a connection may use this device.
+    pub(crate) fn allows_device(&self, device: &str) -> bool {
+        let by_default = self.rails.is_empty() || device == SHM;
+        self.has_rail(device) || (self.device.as_ref()).map_or(by_default, |name| name == device)
     }
 
     pub(crate) fn is_tcp_only(&self) -> bool {

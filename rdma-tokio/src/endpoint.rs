@@ -33,7 +33,7 @@ use tokio::{net::ToSocketAddrs, runtime::Handle, sync::broadcast::error::RecvErr
 pub struct Endpoint(pub(crate) Arc<Resources>);
 
 impl Endpoint {
-    /// Checks the settings, and opens the device if they name one. Only that can block, for as long
+    /// Checks the settings, and opens the devices that they name. Only that can block, for as long
     /// as the driver takes; otherwise libraries and devices are opened at first use, off the workers.
     ///
     /// # Errors

@@ -76,6 +76,15 @@ impl Error {
         )
     }
 
+    pub(crate) fn closed() -> Self {
+        let message = "cannot send on a connection that has been closed";
+        Self::new(io::ErrorKind::BrokenPipe, message)
+    }
+
+    pub(crate) fn peer_dropped() -> Self {
+        Self::new(io::ErrorKind::BrokenPipe, "the peer dropped the connection")
+    }
+
     /// Puts `context` in front of the message.
     pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
         let (kind, rejection) = (self.0.kind, self.0.rejection.clone());

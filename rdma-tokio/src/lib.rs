@@ -34,6 +34,7 @@
 //! | reach a peer's memory | [`Connection::grant`], [`Connection::read`], [`Connection::write`] |
 //! | move bulk data in place | a [`Region`], [`Connection::share`], [`Connection::read_list`] |
 //! | learn that the peer left, stop a transfer, drain | [`Connection::closed`], [`Connection::abort`], [`Endpoint::shutdown`] |
+//! | add adapters up, and outlive a link | [`Config::rails`], [`Connection::rails`] |
 //! | see what happens | [`Params`], [`Stats`], [`Endpoint::device_events`] and `tracing` |
 //! | speak an existing verbs protocol | the RC, UC and UD queue pairs of [`raw`] |
 //!
@@ -85,7 +86,7 @@ pub use endpoint::Endpoint;
 pub use error::{BufferError, Error, Result};
 #[cfg(feature = "hyper")]
 pub use frameworks::HyperConnector;
-pub use link::Params;
+pub use link::{Params, Rail};
 pub use manager::{Listener, Request, Requests};
 pub use memory::{Region, RegisteredBuf, Rights, Source};
 #[cfg(feature = "__fuzzing")]

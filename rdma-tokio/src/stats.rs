@@ -90,6 +90,10 @@ stats! {
     failures_aborted: Counter,
     /// Connections that failed for any other cause, such as a lack of memory.
     failures_other: Counter,
+    /// The links that connections over rails have now.
+    rails: Gauge,
+    /// Rails that failed while their connections went on.
+    failovers: Counter,
     /// Messages admitted for sending.
     messages_sent: Counter,
     /// The bytes of the messages admitted for sending.
@@ -145,6 +149,27 @@ stats! {
 }
 
 impl Stats {
+    /// What a link adds to the connection of which it is a rail. That counts its messages and its
+    /// failure itself.
+    pub(crate) fn of_rail(self) -> Self {
+        Self {
+            rails: self.connections,
+            connections: 0,
+            failures_reset: 0,
+            failures_timed_out: 0,
+            failures_protocol: 0,
+            failures_access: 0,
+            failures_device: 0,
+            failures_aborted: 0,
+            failures_other: 0,
+            messages_sent: 0,
+            bytes_sent: 0,
+            messages_received: 0,
+            bytes_received: 0,
+            ..self
+        }
+    }
+
     /// Counts the `failure` of the connection whose figures these are.
     pub(crate) fn with_failure(mut self, failure: Option<Error>) -> Self {
         let counter = match failure.map(|failure| failure.kind()) {

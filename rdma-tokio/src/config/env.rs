@@ -18,6 +18,7 @@ macro_rules! variables {
 /// Each variable is the prefix and a setter's name in capitals.
 const VARIABLES: &[(&str, Setter)] = variables! {
     device: Parsed::Ok,
+    rails: |list| Parsed::Ok([list]),
     port: number,
     gid_index: number,
     service_level: number,
@@ -191,6 +192,13 @@ mod tests {
         assert_eq!(read("DEVICE", "SHM").unwrap().device.unwrap(), "shm");
         assert_eq!(read("DEVICE", "TCP").unwrap().device.unwrap(), "tcp");
         assert_eq!(read("DEVICE", "").unwrap(), base());
+        for (list, names) in [
+            (" rxe0, SHM,,rxe0 rxe2,", &["rxe0", "shm", "rxe2"][..]),
+            ("All", &["all"]),
+            ("Off", &[]),
+        ] {
+            assert_eq!(read("RAILS", list).unwrap().rails, names);
+        }
         assert_eq!(read("NO_SUCH_SETTING", "1").unwrap(), base());
     }
 

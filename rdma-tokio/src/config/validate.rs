@@ -2,7 +2,10 @@
 
 use crate::{
     Config, Error, Result,
-    protocol::sizing::{MAX_BUFFER, MIN_BUFFER},
+    protocol::{
+        rails::MOST_PORTS,
+        sizing::{MAX_BUFFER, MIN_BUFFER},
+    },
 };
 use std::{fmt::Debug, ops::RangeInclusive, time::Duration};
 
@@ -28,6 +31,7 @@ fn check<T: PartialOrd + Debug>(
 impl Config {
     pub(crate) fn validate(&self) -> Result<()> {
         self.overrides()?;
+        check("the number of rails", self.rails.len(), 0..=MOST_PORTS)?;
         check("port", self.port, 1..=255)?;
         check("gid_index", self.gid_index, 0..=255)?;
         check("service_level", self.service_level, 0..=15)?;

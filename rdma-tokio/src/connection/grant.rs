@@ -1,7 +1,7 @@
 use super::{Connection, Token};
 use crate::{
     BufferError, Error, Region, Result, Rights,
-    link::Exposed,
+    link::{Exposed, Opened},
     memory::{Backing, Owner},
 };
 use std::{fmt, io, sync::Arc};
@@ -14,7 +14,7 @@ use std::{fmt, io, sync::Arc};
 pub struct Grant<M = Vec<u8>> {
     /// Declared first, so that the memory is freed in the background.
     memory: Arc<Owner<M>>,
-    exposed: Exposed,
+    exposed: Opened,
     token: Token,
 }
 
@@ -75,7 +75,7 @@ impl Connection {
         region: Region,
         rights: Rights,
     ) -> Result<Grant<Region>, BufferError<Region>> {
-        let backing = self.link.backing_of(&region);
+        let backing = self.link.first().backing_of(&region);
         self.grant_memory(region, backing, rights).await
     }
 
@@ -120,7 +120,7 @@ impl Connection {
             ));
         }
         match rights.contains(Rights::ATOMIC) {
-            true => self.link.check_atomics(),
+            true => self.link.first().check_atomics(),
             false => Ok(()),
         }
     }
@@ -143,7 +143,7 @@ impl<M> Grant<M> {
     /// `InvalidInput` if the range is outside the memory.
     pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<()> {
         self.check_range(offset, source.len())?;
-        self.exposed.copy_in(offset, source)
+        self.exposed.memory().copy_in(offset, source)
     }
 
     /// Fills `target` from `offset`. Aligned 8-byte words are loaded whole.
@@ -152,7 +152,7 @@ impl<M> Grant<M> {
     /// `InvalidInput` if the range is outside the memory.
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.check_range(offset, target.len())?;
-        self.exposed.copy_out(offset, target)
+        self.exposed.memory().copy_out(offset, target)
     }
 
     fn check_range(&self, offset: usize, length: usize) -> Result<()> {

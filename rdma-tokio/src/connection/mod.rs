@@ -15,8 +15,8 @@ pub use stream::{ByteStream, ReadHalf, WriteHalf};
 pub use token::Token;
 
 use crate::{
-    Credentials, Error, Params, RegisteredBuf, Result, Stats,
-    link::{Link, Message},
+    Credentials, Error, Params, Rail, RegisteredBuf, Result, Stats,
+    link::{Links, Message},
 };
 use bytes::Bytes;
 use futures::FutureExt;
@@ -51,11 +51,11 @@ use std::{fmt, io, net::SocketAddr, sync::LazyLock};
 /// # }
 /// ```
 pub struct Connection {
-    link: Link,
+    link: Links,
 }
 
 impl Connection {
-    pub(crate) fn new(link: Link) -> Self {
+    pub(crate) fn new(link: Links) -> Self {
         link.claim();
         Self { link }
     }
@@ -226,28 +226,35 @@ impl Connection {
 
     /// The device and the negotiated values.
     pub fn params(&self) -> &Params {
-        &self.link.details.params
+        &self.link.details().params
     }
 
     /// This end's address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.link.details.local_addr
+        self.link.details().local_addr
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.link.details.peer_addr
+        self.link.details().peer_addr
     }
 
     /// The user, group and process of the peer, on `shm`. Other devices do not tell.
     pub fn peer_credentials(&self) -> Option<Credentials> {
-        self.link.details.peer_credentials
+        self.link.details().peer_credentials
     }
 
     /// What the peer passed to [`Endpoint::connect_with`](crate::Endpoint::connect_with) or to
     /// [`Request::accept`](crate::Request::accept).
     pub fn peer_data(&self) -> &[u8] {
-        &self.link.details.peer_data
+        &self.link.details().peer_data
+    }
+
+    /// The [rails](crate::Config::rails) that the connection has or has had, in the order in which
+    /// they first joined. It is empty unless both ends use rails. [`params`](Self::params) and the
+    /// addresses are always those of the first.
+    pub fn rails(&self) -> Vec<Rail> {
+        self.link.report()
     }
 
     /// The counters of this connection and of the completion queue that it shares.

@@ -39,8 +39,7 @@ impl Connection {
     pub async fn write(&self, token: &Token, offset: u64, data: impl Into<Bytes>) -> Result<()> {
         let data = data.into();
         let target = token.reach(Rights::WRITE, offset, data.len())?;
-        self.link.start_write(target, data)?.finish().await?;
-        Ok(())
+        self.link.start_write(target, data)?.await
     }
 
     /// Writes like [`write`](Self::write), and sends `message` right behind, without a round trip
@@ -102,8 +101,8 @@ impl Connection {
     }
 
     async fn atomic(&self, token: &Token, offset: u64, verb: Verb) -> Result<u64> {
-        self.link.check_atomics()?;
-        self.link.check_read_depth()?;
+        self.link.first().check_atomics()?;
+        self.link.first().check_read_depth()?;
         let word = token.reach(Rights::ATOMIC, offset, WORD)?;
         if word.address % WORD as u64 != 0 {
             return Err(Error::invalid(format!(

@@ -1,11 +1,11 @@
 use super::{Connection, Token};
-use crate::{Error, Result, Rights, Source, link::Exposed};
+use crate::{Error, Result, Rights, Source, link::Opened};
 use std::fmt;
 
 /// Memory that the peer can READ with a [`Token`] while this end goes on using it, from
 /// [`Connection::share`]. It keeps the memory alive. Dropping it revokes it in the background.
 pub struct Share {
-    exposed: Exposed,
+    exposed: Opened,
     token: Token,
 }
 
@@ -32,6 +32,7 @@ impl Connection {
         let unregistered = "the bytes are not registered with this endpoint; pass them to Endpoint::register_bytes first";
         let backing = self
             .link
+            .first()
             .backing_of(memory)?
             .ok_or_else(|| Error::invalid(unregistered))?;
         let alive = backing.memory();

@@ -54,6 +54,8 @@ impl Listing {
 struct Entry {
     link: Arc<dyn Listed>,
     device: usize,
+    /// It is part of a connection that has an entry of its own.
+    is_rail: bool,
     /// What it has added to its device's sum.
     counted: Stats,
 }
@@ -77,7 +79,12 @@ impl Totals {
         if let Some(entry) = self.links.get_mut(key) {
             let (_, sum) = &mut self.devices[entry.device];
             sum.subtract(&entry.counted);
-            entry.counted = entry.link.read(relist);
+            let stats = entry.link.read(relist);
+            entry.counted = if entry.is_rail {
+                stats.of_rail()
+            } else {
+                stats
+            };
             sum.add(&entry.counted);
         }
     }
@@ -90,13 +97,24 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    /// Counts a link until the result is dropped, and keeps its last figures.
+    /// Counts a connection until the result is dropped, and keeps its last figures.
     pub(super) fn add(self: &Arc<Self>, device: &str, link: Arc<dyn Listed>) -> Counted {
+        self.add_link(device, link, false)
+    }
+
+    /// As [`add`](Self::add), for a link that may be only a rail of one.
+    pub(super) fn add_link(
+        self: &Arc<Self>,
+        device: &str,
+        link: Arc<dyn Listed>,
+        is_rail: bool,
+    ) -> Counted {
         let mut totals = self.totals.lock();
         let (device, counted) = (totals.index_of(device), Stats::default());
         let key = totals.links.insert(Entry {
             link,
             device,
+            is_rail,
             counted,
         });
         let entry = Some((key, self.stale.clone()));
@@ -126,12 +144,16 @@ impl Counters {
         totals.devices.iter().cloned().collect()
     }
 
-    /// Closes all links at once, and waits for their teardown.
+    /// Closes all connections at once, and waits for their teardown. A rail that is left after that
+    /// was still joining.
     pub async fn shut_down_links(&self, deadline: Duration) {
-        let links: Vec<_> = (self.totals.lock().links.iter())
-            .map(|(_, entry)| entry.link.clone())
-            .collect();
-        join_all(links.iter().map(|link| link.shut_down(deadline))).await;
+        for (is_rail, deadline) in [(false, deadline), (true, Duration::ZERO)] {
+            let links: Vec<_> = (self.totals.lock().links.iter())
+                .filter(|(_, entry)| entry.is_rail == is_rail)
+                .map(|(_, entry)| entry.link.clone())
+                .collect();
+            join_all(links.iter().map(|link| link.shut_down(deadline))).await;
+        }
     }
 }
 
@@ -144,7 +166,9 @@ impl Drop for Counted {
         totals.refresh(*key, &|listing| listing.entry = None);
         counters.stale.lock().remove(key);
         let entry = totals.links.remove(*key);
-        totals.devices[entry.device].1.connections -= entry.counted.connections;
+        let (_, sum) = &mut totals.devices[entry.device];
+        sum.connections -= entry.counted.connections;
+        sum.rails -= entry.counted.rails;
         drop(totals);
     }
 }

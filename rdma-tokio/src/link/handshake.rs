@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, Result,
     adapter::{Adapter, ReadShare},
-    protocol::{Features, ProbeByte, Role, Terms, Tuning, sizing},
+    protocol::{Features, ProbeByte, Role, Terms, Tuning, rails::LONGEST_SLICE, sizing},
     queue_pair::{Path, QueuePair},
     reactor::{CmEvents, DropInBackground},
 };
@@ -132,7 +132,7 @@ impl Handshake {
         peer_data: Bytes,
         listener: Option<CancellationToken>,
     ) -> Result<()> {
-        let (adapter, terms) = (self.queue_pair.adapter.clone(), self.terms);
+        let (adapter, mut terms) = (self.queue_pair.adapter.clone(), self.terms);
         let unknown = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let (device, peer_addr) = (
             adapter.device().name(),
@@ -147,6 +147,11 @@ impl Handshake {
             route: None,
             fallback_reason: None,
         };
+        let is_rail = terms.features.contains(Features::RAILS);
+        if is_rail {
+            // The agreed limit is that of the messages which its records add up to.
+            terms.max_message_size = LONGEST_SLICE as u32;
+        }
         let mut capacity = self.requested;
         capacity.inline = params.inline_limit();
         let reservation = self.queue_pair.reservation();
@@ -166,11 +171,11 @@ impl Handshake {
         );
         state.listener = listener;
         let monitor = self.queue_pair.attach(state);
-        self.counted = Some(self.counters.add(device, monitor.clone()));
+        self.counted = Some(self.counters.add_link(device, monitor.clone(), is_rail));
         monitor.update(State::post_initial_receives)?;
         let link = Link {
             monitor,
-            max_message_size: params.max_message_size(),
+            max_message_size: terms.max_message_size as usize,
             details: Box::new(Details {
                 fetching: Details::fetching(&params),
                 params,
@@ -264,6 +269,7 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
     );
     features.set(Features::OFFERS, attributes.registers_quickly);
     features.set(Features::PROBE_TARGET, !trusts_empty_reads(adapter));
+    features.set(Features::RAILS, config.has_rail(device));
     let terms = Terms {
         mtu: path
             .id

@@ -5,9 +5,11 @@ mod carrier;
 mod counters;
 mod handshake;
 mod lifecycle;
+mod links;
 mod lists;
 mod one_sided;
 mod params;
+mod rails;
 mod rdma;
 mod state;
 mod supervisor;
@@ -20,8 +22,11 @@ pub(crate) use crate::{
 };
 pub(crate) use counters::Counters;
 pub(crate) use handshake::Handshake;
+pub(crate) use links::{Links, Opened};
 pub(crate) use one_sided::Exposed;
 pub use params::Params;
+pub use rails::Rail;
+pub(crate) use rails::Rails;
 pub(crate) use rdma_core::RemoteAddress;
 
 use crate::{

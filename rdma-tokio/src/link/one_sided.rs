@@ -228,7 +228,7 @@ impl Link {
     }
 }
 
-fn room_for(length: usize) -> Result<Vec<u8>> {
+pub(super) fn room_for(length: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let no_memory = |_| {
         let message = format!("no memory to read {length} bytes");

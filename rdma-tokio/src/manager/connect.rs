@@ -1,15 +1,15 @@
 //! The connector's side of the handshake.
 
-use super::{MAX_CONNECT_DATA, Resources, check_user_data, find_path, tcp};
+use super::{MAX_CONNECT_DATA, Resources, check_user_data, find_path, rails::bundle, tcp};
 use crate::{
     Connection, Error, Result,
     config::TCP,
     link::{
-        Handshake,
+        Handshake, Link,
         tcp::{Greeted, Stream},
     },
     protocol::{Role, Terms, handshake::Refusal},
-    queue_pair::unexpected,
+    queue_pair::{Path, unexpected},
     reactor::DropInBackground,
 };
 use bytes::Bytes;
@@ -93,7 +93,23 @@ async fn attempt(
     if let Some(reason) = link.details.params.fallback_reason() {
         tracing::warn!(peer = %destination, %reason, "fell back to TCP");
     }
-    Ok(Some(Connection::new(link)))
+    let links = bundle(resources, link, Role::Connector, None)?;
+    Ok(Some(Connection::new(links)))
+}
+
+/// Asks for another rail.
+pub(super) async fn join(
+    resources: &Arc<Resources>,
+    path: DropInBackground<Path>,
+    data: &[u8],
+) -> Result<Link> {
+    match ask_on_path(resources, path, data).await? {
+        Some(Agreed::Rdma(handshake)) => Handshake::open(handshake, Role::Connector).await,
+        _ => Err(Error::new(
+            io::ErrorKind::ConnectionRefused,
+            Refusal::Busy.to_string(),
+        )),
+    }
 }
 
 /// Starts `tcp` once `rdma` has failed or has had its `delay`. The first answer counts, and the
@@ -164,6 +180,14 @@ async fn ask_on_rdma(
     data: &[u8],
 ) -> Answer {
     let path = find_path(resources, source, destination).await?;
+    ask_on_path(resources, path, data).await
+}
+
+async fn ask_on_path(
+    resources: &Arc<Resources>,
+    path: DropInBackground<Path>,
+    data: &[u8],
+) -> Answer {
     let device = path.adapter.device().name().to_owned();
     let (owner, data) = (resources.clone(), data.to_vec());
     let request = move || {

@@ -1,5 +1,5 @@
 use super::{Requests, resources::Binding};
-use crate::{Connection, Error, Result, link::Link};
+use crate::{Connection, Error, Result, link::Links};
 use futures::{Stream, task::AtomicWaker};
 use parking_lot::Mutex;
 use std::{
@@ -40,7 +40,7 @@ impl Drop for Listening {
 /// The connections that wait to be accepted.
 struct Backlog {
     /// A connection keeps its place until it has been accepted.
-    links: Mutex<VecDeque<(Link, OwnedSemaphorePermit)>>,
+    links: Mutex<VecDeque<(Links, OwnedSemaphorePermit)>>,
     failure: std::sync::OnceLock<Error>,
     acceptors: Notify,
     poller: AtomicWaker,
@@ -49,7 +49,7 @@ struct Backlog {
 }
 
 impl Backlog {
-    fn push(&self, link: Link, place: OwnedSemaphorePermit) {
+    fn push(&self, link: Links, place: OwnedSemaphorePermit) {
         self.links.lock().push_back((link, place));
         self.acceptors.notify_one();
         self.poller.wake();
@@ -196,7 +196,7 @@ async fn accept_all(mut requests: Requests, filling: Filling) {
             let _share = share;
             tokio::select! {
                 () = backlog.dropped.cancelled() => {}
-                accepted = request.accept_link(&[], Some(backlog.dropped.clone())) => match accepted {
+                accepted = request.accept_links(&[], Some(backlog.dropped.clone())) => match accepted {
                     Ok(link) => backlog.push(link, place),
                     Err(error) => log_failed_handshake(&error),
                 },

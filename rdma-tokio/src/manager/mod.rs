@@ -4,6 +4,7 @@ mod bind;
 mod connect;
 mod listener;
 mod path;
+mod rails;
 mod requests;
 mod resources;
 mod tcp;

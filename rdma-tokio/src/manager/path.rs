@@ -56,6 +56,17 @@ pub(crate) async fn find_path(
     Err(failure)
 }
 
+/// As [`find_path`], for ends that are both chosen.
+pub(super) async fn find_from(
+    resources: &Arc<Resources>,
+    provider: &Provider,
+    source: IpAddr,
+    destination: SocketAddr,
+) -> Result<DropInBackground<Path>> {
+    let source = Some(beside(source, destination));
+    path_with_route(resolve(resources, provider, source, destination).await?).await
+}
+
 /// At least one. It can block.
 fn providers_toward(resources: &Resources, destination: IpAddr) -> Result<Vec<Provider>> {
     if resources.config.is_tcp_only() {
@@ -83,7 +94,7 @@ async fn find_on(
 ) -> Result<DropInBackground<Path>> {
     let config = &resources.config;
     let mut found = resolve(resources, provider, source, destination).await;
-    let steered = config.device.is_some() || config.port.is_some();
+    let steered = config.device.is_some() || config.port.is_some() || !config.rails.is_empty();
     if source.is_some() || !(config.gid_index.is_some() || (steered && found.is_err())) {
         return found;
     }
@@ -233,8 +244,8 @@ fn configured_sources(
 ) -> Result<Vec<SocketAddr>> {
     let mut ports = Vec::from_iter(routed);
     if ports.is_empty() {
-        let named = resources.config.device.clone();
-        for name in named.map_or_else(|| provider.device_names(), |name| vec![name]) {
+        let names = provider.device_names().into_iter();
+        for name in names.filter(|name| resources.config.allows_device(name)) {
             let adapter = resources.adapter(&name)?;
             let all = 1..=adapter.device().attributes().ports;
             let allowed = all.filter(|&port| resources.allows(&name, port));

@@ -5,6 +5,7 @@ use super::{
     bind::{bind, served_devices},
     check_user_data,
     path::adapter_of,
+    rails::bundle,
     resources::Binding,
     tcp,
     unanswered::{Call, Unanswered},
@@ -13,7 +14,7 @@ use crate::{
     Connection, Credentials, Error, Result,
     config::TCP,
     link::{
-        Handshake, Link,
+        Handshake, Link, Links,
         tcp::{Greeted, Stream},
     },
     protocol::{Role, Terms, handshake::Refusal},
@@ -282,17 +283,31 @@ impl Request {
     /// # Cancel safety
     /// Dropping the future abandons the handshake.
     pub async fn accept(self, data: &[u8]) -> Result<Connection> {
-        self.accept_link(data, None).await.map(Connection::new)
+        self.accept_links(data, None).await.map(Connection::new)
     }
 
-    /// The link ends with `listener` until it has become a connection.
+    /// They end with `listener` until they have become a connection.
+    pub(super) async fn accept_links(
+        self,
+        data: &[u8],
+        listener: Option<CancellationToken>,
+    ) -> Result<Links> {
+        let (resources, device) = (self.resources.clone(), self.device().to_owned());
+        let link = self.accept_link(data, listener.clone()).await;
+        let accepted = link.and_then(|link| bundle(&resources, link, Role::Acceptor, listener));
+        resources.counters.count(&device, |stats| match accepted {
+            Ok(_) => stats.accepts += 1,
+            Err(_) => stats.accept_failures += 1,
+        });
+        accepted
+    }
+
     pub(super) async fn accept_link(
         self,
         data: &[u8],
         listener: Option<CancellationToken>,
     ) -> Result<Link> {
         let (peer_addr, span) = (self.peer_addr, self.resources.span.clone());
-        let (counters, device) = (self.resources.counters.clone(), self.pending.device.clone());
         let deadline = self.resources.config.connect_timeout;
         let accepted =
             tokio::time::timeout(deadline, self.handshake(data, listener).instrument(span)).await;
@@ -301,12 +316,7 @@ impl Request {
             Err(Error::new(io::ErrorKind::TimedOut, message))
         };
         let context = |error: Error| error.context(format_args!("cannot accept {peer_addr}"));
-        let accepted = accepted.unwrap_or_else(unfinished);
-        counters.count(&device, |stats| match accepted {
-            Ok(_) => stats.accepts += 1,
-            Err(_) => stats.accept_failures += 1,
-        });
-        accepted.map_err(context)
+        accepted.unwrap_or_else(unfinished).map_err(context)
     }
 
     async fn handshake(self, data: &[u8], listener: Option<CancellationToken>) -> Result<Link> {
@@ -368,6 +378,10 @@ impl Request {
         let checked = check_user_data(data, MAX_REJECT_DATA);
         let data = if checked.is_ok() { data } else { &[] };
         checked.and(refuse(&self.resources, self.pending, Refusal::Application, data).await)
+    }
+
+    pub(super) fn device(&self) -> &str {
+        &self.pending.device
     }
 
     pub(super) fn is_on_tcp(&self) -> bool {

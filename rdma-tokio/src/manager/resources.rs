@@ -1,5 +1,6 @@
 //! What the connections, listeners and raw queue pairs of one endpoint share.
 
+use super::rails::JoinPorts;
 use crate::{
     Config, Error, Result, Stats,
     adapter::{Adapter, NamedEvent},
@@ -48,6 +49,7 @@ pub(crate) struct Resources {
     pub span: Span,
     /// Cancelled when the endpoint shuts down.
     pub stop: CancellationToken,
+    pub(super) join_ports: JoinPorts,
     bindings: Mutex<Vec<Weak<Binding>>>,
     /// Held while a shutdown releases the devices.
     releasing: Mutex<()>,
@@ -57,7 +59,7 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    /// It blocks only if the settings name a device, which it then opens and checks.
+    /// It blocks only if the settings name devices, which it then opens and checks.
     pub fn new(config: Config, runtime: Handle) -> Result<Self> {
         let resources = Self {
             span: tracing::info_span!("endpoint", device = config.device.as_deref()),
@@ -67,6 +69,7 @@ impl Resources {
             backings: Arc::default(),
             events: broadcast::Sender::new(UNREAD_DEVICE_EVENTS),
             stop: CancellationToken::new(),
+            join_ports: JoinPorts::default(),
             bindings: Mutex::default(),
             releasing: Mutex::default(),
             providers: OnceLock::new(),
@@ -75,39 +78,54 @@ impl Resources {
         };
         if resources.config.is_tcp_only() {
             resources.providers.get_or_init(Vec::new);
-        } else if let Some(name) = &resources.config.device {
+            return Ok(resources);
+        }
+        if let Some(name) = &resources.config.device {
             let adapter = resources.adapter(name)?;
-            resources
-                .providers
-                .get_or_init(|| vec![adapter.device().provider().clone()]);
             let port = adapter.active_port(resources.config.port.map(|port| port as u8))?;
             adapter.configured_gid(port.number)?;
+        }
+        for name in resources.config.named_rails() {
+            (resources.adapter(name)).map_err(|error| error.context("rails"))?;
+        }
+        if resources.config.device.is_some() || !resources.config.rails.is_empty() {
+            resources
+                .providers
+                .get_or_init(|| resources.named_providers());
         }
         Ok(resources)
     }
 
-    /// In order of preference; only the named device's if there is one. It can block.
+    /// The providers of the devices that the settings name, and all others if those leave a choice.
+    fn named_providers(&self) -> Vec<Provider> {
+        let names = (self.config.device.iter().cloned()).chain(self.config.rail_names());
+        let named = names.filter_map(|name| Provider::of_device(&name).ok());
+        let others = self.config.device.is_none().then(Provider::all);
+        let mut providers = Vec::<Provider>::new();
+        for provider in named.chain(others.into_iter().flatten()) {
+            if providers
+                .iter()
+                .all(|known| known.name() != provider.name())
+            {
+                providers.push(provider);
+            }
+        }
+        providers
+    }
+
+    /// In order of preference; only those of the named devices if `device` is set. It can block.
     pub fn providers(&self) -> &[Provider] {
         self.providers.get_or_init(Provider::all)
     }
 
     /// The devices that the settings allow. It can block.
     pub fn device_names(&self) -> Vec<String> {
-        match &self.config.device {
-            Some(name) if name != TCP => vec![name.clone()],
-            _ => self
-                .providers()
-                .iter()
-                .flat_map(Provider::device_names)
-                .collect(),
-        }
+        let all = self.providers().iter().flat_map(Provider::device_names);
+        all.filter(|name| self.config.allows_device(name)).collect()
     }
 
     pub fn allows(&self, device: &str, port: u8) -> bool {
-        self.config
-            .device
-            .as_ref()
-            .is_none_or(|name| name == device)
+        self.config.allows_device(device)
             && self.config.port.is_none_or(|number| number == port.into())
     }
 

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const PROBE_TARGET = 2;
         /// A long message is offered, and its receiver READs it.
         const OFFERS = 4;
+        /// The link is a rail, whose messages are records.
+        const RAILS = 8;
     }
 }
 

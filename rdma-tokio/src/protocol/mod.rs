@@ -10,6 +10,7 @@ mod inbox;
 mod keepalive;
 mod offers;
 mod outbox;
+pub(crate) mod rails;
 pub(crate) mod record;
 #[cfg(any(test, feature = "__fuzzing"))]
 mod recorder;

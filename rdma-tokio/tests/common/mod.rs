@@ -27,9 +27,11 @@ pub fn in_vm() -> bool {
 }
 
 /// The defaults on the device under test, with deadlines that a busy host does not trip.
+/// `RDMA_TEST_RAILS=1` makes that device a rail.
 pub fn config() -> Config {
     Config::default()
         .device(device())
+        .rails(std::env::var_os("RDMA_TEST_RAILS").map(|_| device()))
         .connect_timeout(DEADLINE / 2)
         .keepalive(DEADLINE / 2)
 }

@@ -13,6 +13,7 @@ mod limits;
 mod links;
 mod local_peers;
 mod mixed;
+mod rails;
 mod removal;
 mod send_queue;
 mod signals;

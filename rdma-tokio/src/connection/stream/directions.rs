@@ -2,7 +2,7 @@
 
 use crate::{
     Params,
-    link::{Link, Ticket},
+    link::{Links, Ticket},
 };
 use bytes::{Buf, Bytes, BytesMut};
 use std::{
@@ -31,7 +31,7 @@ impl Reader {
 
     /// Gives no bytes only at the end of the stream.
     #[inline]
-    pub fn poll_fill(&mut self, link: &Link, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
+    pub fn poll_fill(&mut self, link: &Links, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         while self.unread.is_empty() {
             match ready!(link.poll_recv(cx, &mut self.ticket))? {
                 Some(message) => self.unread = message,
@@ -54,7 +54,7 @@ impl Reader {
     #[inline]
     pub fn poll_read(
         &mut self,
-        link: &Link,
+        link: &Links,
         cx: &mut Context<'_>,
         target: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
@@ -93,7 +93,7 @@ impl Writer {
     #[inline]
     pub fn poll_write(
         &mut self,
-        link: &Link,
+        link: &Links,
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
@@ -112,7 +112,7 @@ impl Writer {
     #[inline]
     pub fn poll_flush(
         &mut self,
-        link: &Link,
+        link: &Links,
         cx: &mut Context<'_>,
         has_read_all: bool,
     ) -> Poll<io::Result<()>> {
@@ -120,7 +120,7 @@ impl Writer {
             .map_err(Into::into)
     }
 
-    pub fn poll_shutdown(&mut self, link: &Link, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub fn poll_shutdown(&mut self, link: &Links, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         link.start_close();
         link.poll_close_confirmed(cx, &mut self.ticket)
             .map_err(Into::into)

@@ -127,7 +127,7 @@ impl Drop for Simulation {
     }
 }
 
-fn chosen_seeds() -> Option<Range<u64>> {
+pub(super) fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("RDMA_TEST_SEEDS").ok()?;
     let parse = |(start, end): (&str, &str)| Some(start.parse().ok()?..end.parse().ok()?);
     let seeds = text

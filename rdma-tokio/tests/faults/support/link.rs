@@ -16,9 +16,15 @@ const FAR: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 /// puts the machine back as it was, whatever became of that process. Every test that uses the far
 /// device needs this: a process that has once used a device holds up its deletion.
 pub async fn with_link(test: impl Future<Output = ()>) {
-    struct Repair;
+    with_link_and(test, || ()).await;
+}
+
+/// As [`with_link`], for a test that leaves more to `undo`.
+pub async fn with_link_and(test: impl Future<Output = ()>, undo: fn()) {
+    struct Repair(fn());
     impl Drop for Repair {
         fn drop(&mut self) {
+            self.0();
             if is_soft_roce() {
                 let name = far_name();
                 shell(&format!(
@@ -32,7 +38,7 @@ pub async fn with_link(test: impl Future<Output = ()>) {
         return test.await;
     }
     let _turn = machine::take_over().await;
-    let _repair = Repair;
+    let _repair = Repair(undo);
     process::alone(test).await;
 }
 
@@ -45,20 +51,20 @@ fn far_name() -> String {
     device().replace('0', "1")
 }
 
-fn shell(script: &str) {
+pub fn shell(script: &str) {
     assert!(machine::is_virtual());
     let status = Command::new("sh").args(["-ec", script]).status().unwrap();
     assert!(status.success(), "failed: {script}");
 }
 
 /// Off the runtime's thread, whose timers and drivers must go on meanwhile.
-async fn run(script: String) {
+pub async fn run(script: String) {
     bounded(tokio::task::spawn_blocking(move || shell(&script)))
         .await
         .unwrap();
 }
 
-fn repair() {
+pub fn repair() {
     let name = far_name();
     let driver = name.trim_end_matches('1');
     shell(&format!(

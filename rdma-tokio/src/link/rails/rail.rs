@@ -1,0 +1,228 @@
+//! One link as a rail: the task that reads it, and the one that sees to all else until it is quiet.
+
+use super::{Rails, work::Work};
+use crate::{
+    Error,
+    link::{Link, state},
+    protocol::{
+        Features,
+        rails::{Outcome, Output, RailId, SliceId},
+    },
+};
+use futures::{StreamExt, stream::FuturesUnordered};
+use std::{
+    io::ErrorKind,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+/// The most messages that the reader hands over under one lock.
+const BATCH: usize = 16;
+/// How long a rail waits to tell the peer that its end is no failure.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// The link's messages to wait for, and the bond's records that they complete.
+type Flush = (u64, u64);
+type Job = (SliceId, u32, Work);
+
+/// The bond bounds what waits in the channels.
+pub(super) struct Member {
+    pub id: RailId,
+    pub link: Link,
+    flushes: UnboundedSender<Flush>,
+    jobs: UnboundedSender<Job>,
+    pub retired: CancellationToken,
+}
+
+pub(super) struct Duties {
+    flushes: UnboundedReceiver<Flush>,
+    jobs: UnboundedReceiver<Job>,
+}
+
+impl Link {
+    /// Whether both ends have agreed that it is.
+    pub fn is_rail(&self) -> bool {
+        self.details.params.terms.features.contains(Features::RAILS)
+    }
+
+    /// Whether the link is to blame for an error.
+    pub(super) fn has_ended(&self) -> bool {
+        self.monitor.inspect(|state| state.status.has_stopped())
+            || self.adapter().is_some_and(|adapter| adapter.has_failed())
+    }
+}
+
+impl Member {
+    pub fn new(id: RailId, link: Link) -> (Arc<Self>, Duties) {
+        link.claim();
+        let (flushes, jobs) = (unbounded_channel(), unbounded_channel());
+        let member = Self {
+            id,
+            link,
+            flushes: flushes.0,
+            jobs: jobs.0,
+            retired: CancellationToken::new(),
+        };
+        let (flushes, jobs) = (flushes.1, jobs.1);
+        (Arc::new(member), Duties { flushes, jobs })
+    }
+
+    pub fn needs_fences(&self) -> bool {
+        (self.link.adapter()).is_none_or(|one| !one.device().attributes().acknowledged_sends)
+    }
+
+    /// If the link refuses something it has ended, which its reader reports.
+    pub fn carry_out(&self, output: Output<Work>, is_urgent: bool) {
+        match output {
+            Output::Send(message) => {
+                if self.link.feed_now(message).is_err() {
+                    // A later message must not pass for the body of an earlier header.
+                    self.link.start_close();
+                } else if is_urgent {
+                    self.link.monitor.update(state::State::transmit);
+                }
+            }
+            Output::Flush(records) => {
+                if let Ok(messages) = self.link.start_flush() {
+                    let _ = self.flushes.send((messages, records));
+                }
+            }
+            Output::Work { slice, key, work } => drop(self.jobs.send((slice, key, work))),
+            Output::Retire => self.retired.cancel(),
+        }
+    }
+}
+
+/// Reports the end of a rail, even if the runtime drops its task.
+struct Ending {
+    rails: Arc<Rails>,
+    rail: Arc<Member>,
+    /// `None` if the peer ended it in good order.
+    cause: Option<Error>,
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.rails.remove(&self.rail, self.cause.take());
+    }
+}
+
+impl Rails {
+    /// `exposures` are the grants and shares that have yet to be opened on it.
+    pub(super) fn run(
+        self: &Arc<Self>,
+        rail: Arc<Member>,
+        duties: Duties,
+        exposures: Vec<Arc<super::exposure::Exposure>>,
+    ) {
+        let runtime = rail.link.details.blocking.runtime().clone();
+        let reader = runtime.spawn(self.clone().receive(rail.clone()));
+        let mut ending = Ending {
+            rails: self.clone(),
+            rail,
+            cause: Some(Error::runtime_gone()),
+        };
+        let keep = async move {
+            let Ending { rails, rail, .. } = &ending;
+            let (given_up, unopened, (), ()) = tokio::join!(
+                rails.retire(rail),
+                rails.extend_exposures(rail, exposures),
+                rails.work(rail, duties.jobs),
+                rails.complete(rail, duties.flushes),
+            );
+            let Ok(seen) = reader.await else { return };
+            let cause = unopened.err().or(given_up).or(seen);
+            rails.prune_exposures(rail).await;
+            ending.cause = cause;
+            drop(ending);
+        };
+        runtime.spawn(keep.instrument(self.span.clone()));
+    }
+
+    /// Gives the link's failure, after all that had arrived.
+    async fn receive(self: Arc<Self>, rail: Arc<Member>) -> Option<Error> {
+        let mut messages = Vec::new();
+        let cause = loop {
+            match rail.link.recv_many(&mut messages, BATCH).await {
+                Ok(0) => break None,
+                Ok(_) => self.monitor.update(|state| {
+                    state.check_listener();
+                    for message in messages.drain(..) {
+                        state.bond.handle_message(rail.id, message, Instant::now);
+                    }
+                }),
+                Err(cause) => break Some(cause),
+            }
+        };
+        self.monitor.update(|state| match &cause {
+            // Another rail would fare no better.
+            Some(cause)
+                if [ErrorKind::InvalidData, ErrorKind::PermissionDenied]
+                    .contains(&cause.kind()) =>
+            {
+                state.bond.fail(cause.clone())
+            }
+            _ => state.bond.handle_failure(rail.id),
+        });
+        cause
+    }
+
+    /// Tears the link down when the bond says so. Gives a cause if the link has none of its own.
+    async fn retire(&self, rail: &Member) -> Option<Error> {
+        rail.retired.cancelled().await;
+        let link = &rail.link;
+        if self.monitor.inspect(|state| state.bond.is_finished()) {
+            link.start_close();
+            let _ = timeout(FAREWELL, link.close_confirmed()).await;
+        }
+        let has_cause =
+            link.has_ended() || link.monitor.inspect(|state| state.session.peer_ended());
+        link.abort().await;
+        (!has_cause).then(|| Error::new(ErrorKind::ConnectionReset, "the peer gave the rail up"))
+    }
+
+    async fn complete(&self, rail: &Member, mut flushes: UnboundedReceiver<Flush>) {
+        let report = async {
+            while let Some((messages, records)) = flushes.recv().await
+                && rail.link.sent(messages).await.is_ok()
+            {
+                (self.monitor).update(|state| state.bond.handle_completed(rail.id, records));
+            }
+        };
+        rail.retired.run_until_cancelled(report).await;
+    }
+
+    /// Carries out slices, which start in their order, until the last has come back from the link.
+    async fn work(&self, rail: &Member, mut jobs: UnboundedReceiver<Job>) {
+        let (mut running, mut is_retired) = (FuturesUnordered::new(), false);
+        let run = async |(slice, key, mut work): Job| {
+            let result = work.run(&rail.link, key).await;
+            let outcome = match &result {
+                Ok(()) => Outcome::Done,
+                Err(_) if rail.link.has_ended() => Outcome::RailFailed,
+                Err(error) => Outcome::Refused(error.clone()),
+            };
+            self.monitor.update(|state| {
+                if let (Err(cause), false) = (result, work.is_whole()) {
+                    state.bond.fail(cause);
+                }
+                (state.bond).handle_returned(rail.id, slice, work, outcome, Instant::now());
+            });
+        };
+        let has_work_away = || (self.monitor).inspect(|state| state.bond.has_work_away(rail.id));
+        while !is_retired || has_work_away() {
+            tokio::select! {
+                biased;
+                Some(()) = running.next() => {}
+                Some(job) = jobs.recv() => running.push(run(job)),
+                () = rail.retired.cancelled(), if !is_retired => is_retired = true,
+            }
+        }
+    }
+}

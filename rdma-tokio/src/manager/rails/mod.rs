@@ -1,0 +1,104 @@
+//! Makes a first link into rails, and finds the others.
+
+mod dial;
+mod invite;
+
+pub(super) use invite::JoinPorts;
+
+use super::Resources;
+use crate::{
+    Error, Result,
+    link::{Link, Links, Rails},
+    protocol::{Role, rails::MOST_PORTS},
+};
+use std::{io, net::IpAddr, sync::Arc};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+/// The link alone, unless both of its ends have agreed on rails.
+pub(super) fn bundle(
+    resources: &Arc<Resources>,
+    link: Link,
+    role: Role,
+    listener: Option<CancellationToken>,
+) -> Result<Links> {
+    if !link.is_rail() {
+        return Ok(Links::One(link));
+    }
+    let (counters, deadline) = (resources.counters.clone(), resources.config.close_timeout);
+    let first_handle = u32::from_ne_bytes(random()?);
+    let rails = Rails::start(link, role, first_handle, listener, counters, deadline);
+    let (owner, own) = (resources.clone(), rails.clone());
+    let join = async move {
+        let joining = async {
+            match role {
+                Role::Connector => dial::keep_joining(&owner, &own).await,
+                Role::Acceptor => invite::take_joins(&owner, &own).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = own.ended() => {}
+            () = owner.stop.cancelled() => {}
+            Err(error) = joining => tracing::warn!(%error, "the connection stays on one rail"),
+        }
+    };
+    (resources.blocking.runtime()).spawn(join.instrument(rails.span().clone()));
+    Ok(Links::Rails(rails))
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| Error::io("get random bytes", cause.into()))?;
+    Ok(bytes)
+}
+
+/// A port of one of the listed devices.
+#[derive(Clone, PartialEq, Eq)]
+struct Port {
+    device: String,
+    number: u8,
+}
+
+impl Port {
+    fn of(link: &Link) -> Self {
+        Self {
+            device: link.details.params.device().to_owned(),
+            number: link.details.params.port() as u8,
+        }
+    }
+
+    /// A device that cannot be opened now counts as having one. It can block.
+    fn all(resources: &Resources) -> Vec<Self> {
+        let ports_of = |device: String| {
+            let adapter = resources.adapter(&device);
+            let count = adapter.map_or(1, |adapter| adapter.device().attributes().ports);
+            (1..=count).map(move |number| Self {
+                device: device.clone(),
+                number,
+            })
+        };
+        let all = resources.config.rail_names().into_iter().flat_map(ports_of);
+        (all.filter(|port| resources.allows(&port.device, port.number)))
+            .take(MOST_PORTS)
+            .collect()
+    }
+
+    /// `like` if that is one of its addresses, or else its first of that IP version. It can block.
+    fn address(&self, resources: &Resources, like: IpAddr) -> Result<IpAddr> {
+        let all = (resources.adapter(&self.device)?.device()).addresses(self.number)?;
+        // A link-local address means nothing without this host's number for its interface.
+        let fits = |ip: &IpAddr| match ip {
+            IpAddr::V4(_) => like.is_ipv4(),
+            IpAddr::V6(v6) => like.is_ipv6() && !v6.is_unicast_link_local(),
+        };
+        let fitting = all.iter().map(|address| address.ip()).filter(fits);
+        fitting.min_by_key(|&ip| ip != like).ok_or_else(|| {
+            let message = format!(
+                "{} has no address of the first rail's IP version",
+                self.device
+            );
+            Error::new(io::ErrorKind::AddrNotAvailable, message)
+        })
+    }
+}

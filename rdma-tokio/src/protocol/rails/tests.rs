@@ -1,0 +1,176 @@
+//! The bytes of records, and what a bond makes of bad ones.
+
+use super::{
+    record::{Header, Kind, words},
+    *,
+};
+use crate::protocol::Features;
+use rdma_core::Mtu;
+use std::net::IpAddr;
+
+pub(super) fn terms(depth: u32) -> Terms {
+    Terms {
+        mtu: Mtu::MAX,
+        send_depth: depth,
+        recv_depth: depth,
+        buffer_size: 64 << 10,
+        max_message_size: 1 << 20,
+        read_depth: 8,
+        features: Features::RAILS,
+    }
+}
+
+fn bond(role: Role) -> Bond<()> {
+    let mut bond = Bond::new(role, &terms(1));
+    bond.add_rail(0, false);
+    bond
+}
+
+fn sent(bond: &mut Bond<()>) -> Vec<Bytes> {
+    let mut messages = Vec::new();
+    bond.transmit(Instant::now, |_, output| {
+        if let Output::Send(message) = output {
+            messages.push(message);
+        }
+    });
+    messages
+}
+
+fn record(kind: Kind, sequence: u32, body: &[u8]) -> Bytes {
+    let header = Header {
+        kind,
+        is_detached: false,
+        sequence,
+        ack: 0,
+        receipts: 0,
+    };
+    [&header.encode(), body].concat().into()
+}
+
+fn invitation(addresses: &[&str]) -> Invitation {
+    let parse = |text: &&str| text.parse::<IpAddr>().unwrap();
+    Invitation {
+        secret: *b"0123456789abcdef",
+        port: 0x1234,
+        first: 1,
+        addresses: addresses.iter().map(parse).collect(),
+    }
+}
+
+#[test]
+fn the_bytes_are_as_the_book_says() {
+    let (mut one, mut other) = (bond(Role::Connector), bond(Role::Acceptor));
+    let long = Bytes::from(vec![7; 9000]);
+    assert!(one.admit(Bytes::from("hi").into()) && one.admit(long.clone().into()));
+    let messages = sent(&mut one);
+    let hi = b"\x03\0\0\0\0\0\0\0\0\0\0hi";
+    assert_eq!(messages, [&hi[..], b"\x83\0\0\0\x01\0\0\0\0\0\0", &long]);
+    for message in messages {
+        other.handle_message(0, message, Instant::now);
+    }
+    assert_eq!(sent(&mut other), [&b"\x01\0\0\0\0\0\0\0\x02\0\x01"[..]]);
+
+    let body = b"0123456789abcdef\x12\x34\x01\0\0\0\0\0\0\0\0\0\0\xff\xff\xc0\0\x02\x04";
+    assert_eq!(invitation(&["192.0.2.4"]).encode(), &body[..]);
+    assert!(Invitation::decode(body) == Ok(invitation(&["192.0.2.4"])));
+    let join = b"0123456789abcdef\0\0\0\x05\x01";
+    assert_eq!(Join::decode(join).unwrap().encode(), join);
+    assert!(Join::decode(&join[1..]).is_none() && Join::decode(&[0; 22]).is_none());
+}
+
+#[test]
+fn bad_records_end_the_connection_and_name_their_fault() {
+    let invite = |addresses: &[&str]| record(Kind::Invitation, 0, &invitation(addresses).encode());
+    let slice = vec![0; LONGEST_SLICE];
+    let flood = |first| {
+        (first..first + 9)
+            .map(|at| record(Kind::Whole, at, &slice))
+            .collect()
+    };
+    let raw = |bytes: &'static [u8]| vec![Bytes::from(bytes)];
+    for (messages, fault) in [
+        (raw(b"\x03\0\0"), "wrong length"),
+        (raw(b"\x83\0\0\0\0\0\0\0\0\0\0x"), "wrong length"),
+        (raw(b"\x00\0\0\0\0\0\0\0\0\0\0"), "unknown kind"),
+        (raw(b"\x0f\0\0\0\0\0\0\0\0\0\0"), "unknown kind"),
+        (raw(b"\x01\0\0\0\0\0\0\0\x01\0\0"), "what was not sent"),
+        (raw(b"\x01\0\0\0\0\0\0\0\0\0\x01"), "not asked for"),
+        (vec![record(Kind::Key, 0, &[0; 11])], "wrong length"),
+        (vec![record(Kind::Window, 0, &[1; 8])], "what was not sent"),
+        (vec![record(Kind::More, 0, b"x")], "never began"),
+        (
+            vec![record(Kind::First, 0, &words(&[2 << 20]))],
+            "over the limit",
+        ),
+        (
+            vec![record(Kind::EndAck, 0, b"")],
+            "an end that was not sent",
+        ),
+        (
+            vec![record(Kind::End, 0, b""), record(Kind::Whole, 1, b"")],
+            "after its end",
+        ),
+        (
+            vec![
+                record(Kind::First, 0, &words(&[2])),
+                record(Kind::End, 1, b""),
+            ],
+            "inside a message",
+        ),
+        (flood(0), "window"),
+        (flood(1), "window"),
+        (vec![invite(&["192.0.2.4"; MOST_PORTS + 1])], "too long"),
+        (vec![invite(&["0.0.0.0"])], "names no host"),
+        (vec![invite(&["255.255.255.255"])], "names no host"),
+        (vec![invite(&["ff02::1"])], "names no host"),
+    ] {
+        let mut bond = bond(Role::Connector);
+        for message in messages {
+            bond.handle_message(0, message, Instant::now);
+        }
+        let error = bond.failure().expect(fault);
+        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+        assert!(error.to_string().contains(fault), "{error} lacks {fault}");
+    }
+}
+
+#[test]
+fn random_records_cause_no_panic() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..20_000 {
+        let mut bond = bond([Role::Connector, Role::Acceptor][rng.usize(..2)]);
+        bond.add_rail(1, true);
+        bond.admit(Bytes::from_static(&[0; 9000]).into());
+        let mut answers = sent(&mut bond).len();
+        for sequence in 0..8 {
+            let length = [0, 4, 8, 12, 19][rng.usize(..5)];
+            let mut bytes = record(Kind::Ack, sequence, &vec![0; length]).to_vec();
+            bytes[0] = rng.u8(1..15);
+            let place = rng.usize(..bytes.len());
+            bytes[place] ^= rng.u8(..) & rng.u8(..) & rng.u8(..);
+            bond.handle_message(rng.u32(..2), bytes.into(), Instant::now);
+            answers += sent(&mut bond).len();
+        }
+        assert!(answers < 32, "a few records brought {answers}");
+    }
+}
+
+#[test]
+fn a_peer_that_acknowledges_nothing_makes_nothing_pile_up() {
+    let mut bond = bond(Role::Connector);
+    let mut bytes = 0;
+    for sequence in 0..50_000 {
+        if bond.has_room() {
+            bond.admit(Bytes::from_static(&[0; 100]).into());
+        }
+        bond.handle_message(0, record(Kind::Fence, 0, b""), Instant::now);
+        bond.handle_message(
+            0,
+            record(Kind::Ask, sequence, &words(&[sequence])),
+            Instant::now,
+        );
+        bytes += sent(&mut bond).iter().map(Bytes::len).sum::<usize>();
+    }
+    assert!(bond.failure().is_none() && !bond.has_room());
+    assert!(bytes <= 2 * window(1, &terms(1)), "{bytes}");
+}

@@ -1,0 +1,134 @@
+//! Two links with a device at each end: the virtual machine's, or else two [`Rig`]s.
+
+use crate::support::{link::*, *};
+use rdma_core::DeviceEvent;
+use rdma_tokio::Listener;
+
+/// Short, since a silent link is found no sooner.
+pub fn keepalive() -> Duration {
+    Duration::from_millis(times(1000, 4000) as u64)
+}
+
+fn driver() -> String {
+    device().replace('0', "")
+}
+
+fn repair_second() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/second-link");
+    shell(&format!(
+        "for end in net2 net3; do tc qdisc del dev $end root 2>/dev/null || true; done
+         {script} {}",
+        driver()
+    ));
+    repair();
+}
+
+/// As [`with_link`], with the second link too.
+pub fn with_two_links(test: impl Future<Output = ()>) -> impl Future<Output = ()> {
+    if machine::is_virtual() && process::is_alone() {
+        repair_second();
+    }
+    // Each layer of a debug build would keep copies of it on the stack.
+    with_link_and(Box::pin(test), || {
+        shell(&format!(
+            "for end in 2 3; do timeout 60 rdma link delete {}$end 2>/dev/null || true; done",
+            driver()
+        ))
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    BlackHole,
+    Down,
+    Removal,
+}
+
+pub struct Fabric {
+    pub near: Endpoint,
+    pub far: Endpoint,
+    rigs: Option<[Rig; 2]>,
+}
+
+impl Fabric {
+    pub fn new() -> Self {
+        Self::like(rdma_core::testing::Profile::new)
+    }
+
+    /// With the kind of device to use outside the virtual machine.
+    pub fn like(profile: fn() -> rdma_core::testing::Profile) -> Self {
+        let rig = || Rig::like(profile, Config::default());
+        let rigs = (!machine::is_virtual()).then(|| [rig(), rig()]);
+        let end = |side: usize| {
+            let name = |link: usize| match &rigs {
+                Some(rigs) => [&rigs[link].near_device, &rigs[link].far_device][side]
+                    .name()
+                    .into(),
+                None => format!("{}{}", driver(), 2 * link + side),
+            };
+            let config = Config::default().rails([name(0), name(1)]);
+            endpoint(config.keepalive(keepalive()).connect_timeout(DEADLINE / 2))
+        };
+        Self {
+            near: end(0),
+            far: end(1),
+            rigs,
+        }
+    }
+
+    pub async fn listen(&self) -> Listener {
+        let host = if self.rigs.is_some() {
+            "127.0.0.1"
+        } else {
+            "192.0.2.2"
+        };
+        self.far.listen((host, 0)).await.unwrap()
+    }
+
+    /// The near end and the far one, once both links carry them. The listener is gone by then.
+    pub async fn pair(&self) -> (Arc<Connection>, Arc<Connection>) {
+        let listener = self.listen().await;
+        let near = bounded(self.near.connect(listener.local_addr()))
+            .await
+            .unwrap();
+        let far = bounded(listener.accept()).await.unwrap();
+        drop(listener);
+        until_up(&near, &far, [true, true]).await;
+        (Arc::new(near), Arc::new(far))
+    }
+
+    pub async fn cause(&self, fault: Fault, link: usize) {
+        let (near, far) = (2 * link, 2 * link + 1);
+        match (self.rigs.as_ref().map(|rigs| &rigs[link].far_device), fault) {
+            (Some(device), Fault::BlackHole) => device.black_hole(true),
+            (Some(device), Fault::Down) => device.set_port_active(false),
+            (Some(device), Fault::Removal) => device.inject_event(DeviceEvent::Fatal),
+            (None, Fault::BlackHole) => {
+                run(format!("for end in net{near} net{far}; do tc qdisc replace dev $end root netem loss 100%; done")).await
+            }
+            (None, Fault::Down) => run(format!("ip link set net{far} down")).await,
+            (None, Fault::Removal) => run(format!("rdma link delete {}{far}", driver())).await,
+        }
+    }
+
+    pub async fn repair(&self) {
+        match &self.rigs {
+            Some(rigs) => rigs
+                .iter()
+                .for_each(|rig| rig.far_device.set_port_active(true)),
+            None => tokio::task::spawn_blocking(repair_second).await.unwrap(),
+        }
+    }
+}
+
+pub async fn until_up(near: &Connection, far: &Connection, wanted: [bool; 2]) {
+    let holds = |end: &Connection| end.rails().iter().map(|rail| rail.is_up).eq(wanted);
+    let count = wanted.iter().filter(|is_up| **is_up).count() as u64;
+    let what = format!("the rails are {wanted:?}");
+    eventually(&what, || {
+        [near, far]
+            .iter()
+            .all(|end| holds(end) && end.stats().rails == count)
+    })
+    .await;
+}
