@@ -18,7 +18,8 @@ const TERMS: Terms = Terms {
     read_depth: u8::MAX,
     features: Features::all(),
 };
-static ZEROS: [u8; 1 << 15] = [0; 1 << 15];
+/// Long enough to be offered.
+static ZEROS: [u8; 1 << 17] = [0; 1 << 17];
 
 /// Parses `input` as a hello and as a rejection. What is valid must survive encoding, and must
 /// give a session that can send.
@@ -54,8 +55,9 @@ pub fn fuzz_frames(input: &[u8]) {
         send_depth: 1 + u32::from(depths & 0xf),
         recv_depth: 1 + u32::from(depths >> 4),
         buffer_size: [256, 300, 4096, 9000][usize::from(shape & 3)],
-        max_message_size: 1 + u32::from(limit).pow(2),
+        max_message_size: 1 + 2 * u32::from(limit).pow(2),
         read_depth: 0,
+        features: Features::from_bits_truncate(shape >> 2 & 0x1f),
         ..TERMS
     };
     let role = [Role::Acceptor, Role::Connector][usize::from(shape >> 7)];
@@ -101,9 +103,7 @@ impl Victim {
         match script.try_get_u8()? % 8 {
             0 | 1 => return self.receive(script),
             2 => {
-                let length = usize::from(script.try_get_u16()?)
-                    .min(limit)
-                    .min(ZEROS.len());
+                let length = (script.try_get_uint(3)? as usize % ZEROS.len()).min(limit);
                 if session.has_room() && !session.is_closing() && !session.peer_stopped() {
                     session.admit(Bytes::from_static(&ZEROS[..length]).into());
                 }
@@ -121,8 +121,11 @@ impl Victim {
                 self.unread = self.unread.checked_sub(length).expect("bytes from nowhere");
             }
             4 => _ = session.handle_sent(session.retired() + u64::from(script.try_get_u8()?)),
-            5 if script.try_get_u8()? < 0x80 => session.close(),
-            5 => session.abandon(),
+            5 => match script.try_get_u8()? % 3 {
+                0 => session.close(),
+                1 => session.abandon(),
+                _ => return Ok(session.handle_keepalive()),
+            },
             6 => self.pump(Size::Small),
             _ => self.pump(Size::Large),
         }

@@ -1,6 +1,8 @@
 //! A wire that only writes down the frames, for tests and for the fuzzer.
 
 use super::{Body, Carriage, Memory, Piece, Position, Session, Shortage, Staged, Verb, Wire};
+use bytes::Bytes;
+use rdma_core::RemoteAddress;
 use std::convert::Infallible;
 
 /// Headers and bodies.
@@ -44,6 +46,10 @@ impl Wire for Recorder {
             carriage: Carriage::Copied,
             ..Staged::EMPTY
         })
+    }
+
+    fn open_to_peer(&mut self, _: &Bytes) -> Option<(RemoteAddress, ())> {
+        Some(Default::default())
     }
 
     fn stage_control(&mut self, _: u64, header: u32, body: &[u8]) {
