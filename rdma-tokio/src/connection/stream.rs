@@ -2,19 +2,13 @@
 
 mod directions;
 mod halves;
+mod io;
 
 pub use halves::{ReadHalf, WriteHalf};
 
 use super::Connection;
 use directions::{Reader, Writer};
-use std::{
-    fmt,
-    io::{self, IoSlice},
-    net::SocketAddr,
-    pin::Pin,
-    task::{Context, Poll},
-};
-use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use std::{fmt, net::SocketAddr};
 
 impl Connection {
     /// Turns the connection into a stream of bytes, which goes where a `TcpStream` goes.
@@ -79,62 +73,6 @@ impl ByteStream {
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.connection.peer_addr()
-    }
-}
-
-impl AsyncRead for ByteStream {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        target: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        this.reader.poll_read(&this.connection.link, cx, target)
-    }
-}
-
-impl AsyncBufRead for ByteStream {
-    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
-        let this = self.get_mut();
-        this.reader.poll_fill(&this.connection.link, cx)
-    }
-
-    fn consume(mut self: Pin<&mut Self>, count: usize) {
-        self.reader.advance(count);
-    }
-}
-
-impl AsyncWrite for ByteStream {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let this = self.get_mut();
-        this.writer.poll_write(&this.connection.link, cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        this.writer
-            .poll_flush(&this.connection.link, cx, this.reader.has_read_all())
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        this.writer.poll_shutdown(&this.connection.link, cx)
     }
 }
 
