@@ -1,5 +1,6 @@
 use crate::{
     Completion, Device, Result,
+    limits::check_descriptors,
     provider::{ChannelOps, CompletionQueueOps, next_object_id},
 };
 use std::{
@@ -20,7 +21,8 @@ struct Channel {
 impl CompletionChannel {
     /// Creates a channel.
     pub fn new(device: &Device) -> Result<Self> {
-        let ops = device.ops().create_channel();
+        let ops = (device.ops().create_channel())
+            .and_then(|ops| check_descriptors(ops.as_fd()).map(|()| ops));
         let ops = ops.map_err(device.failed("create a completion channel"))?;
         let device = device.clone();
         Ok(Self(Arc::new(Channel { ops, device })))

@@ -16,7 +16,10 @@ struct Details {
 impl Error {
     /// `attempt` completes the sentence "cannot ...".
     pub(crate) fn new(attempt: impl fmt::Display, cause: io::Error) -> Self {
-        let attempt = attempt.to_string();
+        let (attempt, cause) = (
+            attempt.to_string(),
+            crate::limits::explain_descriptors(cause),
+        );
         Self(Arc::new(Details { attempt, cause }))
     }
 

@@ -45,6 +45,7 @@ mod completion;
 mod completion_queue;
 mod device;
 mod error;
+mod limits;
 mod memory;
 mod port;
 mod protection_domain;

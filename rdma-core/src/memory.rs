@@ -30,6 +30,13 @@ bitflags::bitflags! {
     }
 }
 
+fn cannot_map(length: usize, cause: io::Error) -> Error {
+    Error::new(
+        format_args!("map {length} bytes"),
+        crate::limits::explain_mapping(cause),
+    )
+}
+
 enum Storage {
     Pages(memmap2::MmapRaw),
     Heap(Vec<u8>),
@@ -53,7 +60,7 @@ impl MemoryRegion {
     /// `OutOfMemory` if the pages cannot be mapped or pinned.
     pub fn allocate(domain: &ProtectionDomain, length: usize, access: Access) -> Result<Self> {
         let pages = memmap2::MmapMut::map_anon(length).map(memmap2::MmapRaw::from);
-        let pages = pages.map_err(|cause| Error::new(format_args!("map {length} bytes"), cause))?;
+        let pages = pages.map_err(|cause| cannot_map(length, cause))?;
         let start = pages.as_mut_ptr();
         Self::new(domain, Storage::Pages(pages), start, length, access).map_err(|(error, _)| error)
     }

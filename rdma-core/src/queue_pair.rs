@@ -1,6 +1,6 @@
 use crate::{
     CompletionQueue, Device, Mtu, PostError, ProtectionDomain, ReceiveRequest, Result, Route,
-    SendRequest, SharedReceiveQueue,
+    SendRequest, SharedReceiveQueue, limits,
     provider::{QueuePairOps, QueuePairSpec},
 };
 
@@ -130,6 +130,8 @@ impl QueuePair {
             shared: shared.map(SharedReceiveQueue::ops),
             capacity: requested,
         };
+        let device = domain.device();
+        limits::check_mappings().map_err(device.failed("create a queue pair"))?;
         // No attribute gives the inline limit, so the only way to learn it is to step down.
         let ops = loop {
             match domain.ops().create_queue_pair(&spec) {
@@ -137,7 +139,8 @@ impl QueuePair {
                 Err(_) if spec.capacity.inline > 0 => spec.capacity.inline /= 2,
                 Err(cause) => {
                     let attempt = format!("create a {kind:?} queue pair with {requested:?}");
-                    return Err(domain.device().failed(attempt)(cause));
+                    let cause = limits::explain_queue_pair(cause, device.attributes());
+                    return Err(device.failed(attempt)(cause));
                 }
             }
         };
@@ -234,6 +237,13 @@ impl QueuePair {
         // SAFETY: the caller's promise.
         let posted = unsafe { self.ops.post_receive(requests) };
         posted.map_err(|refusal| refusal.on(self.device(), "post a receive"))
+    }
+
+    /// Runs `call` while the device keeps away from the posted receives, if there are this many and
+    /// it has begun on none. Only a device that pins no memory can do that. `call` may change their
+    /// memory, and must not use the device.
+    pub fn while_unfilled(&self, receives: usize, mut call: impl FnMut()) {
+        self.ops.while_unfilled(receives, &mut call);
     }
 
     /// Destroys it, as dropping does, but says whether the device has let go of its requests.

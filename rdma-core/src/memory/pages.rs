@@ -1,7 +1,7 @@
 //! Large blocks of memory that are made to be registered.
 
 use crate::{
-    Error, Provider, Result,
+    Provider, Result,
     provider::shm::{SharedPages, is_shm},
 };
 use memmap2::{Advice, MmapMut, MmapRaw};
@@ -32,7 +32,7 @@ impl Pages {
     pub fn new(length: usize, providers: &[Provider]) -> Result<Self> {
         // The kernel refuses an impossible size only for private memory.
         let pages = MmapMut::map_anon(length);
-        let pages = pages.map_err(|cause| Error::new(format_args!("map {length} bytes"), cause))?;
+        let pages = pages.map_err(|cause| super::cannot_map(length, cause))?;
         let mut in_use = providers
             .iter()
             .filter(|own| !own.device_names().is_empty())

@@ -153,6 +153,7 @@ pub(crate) trait QueuePairOps: Object {
     /// # Safety
     /// As for [`crate::QueuePair::post_receive`].
     unsafe fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal>;
+    fn while_unfilled(&self, _receives: usize, _call: &mut dyn FnMut()) {}
     /// Called at most once, and only the drop follows.
     fn destroy(&mut self) -> io::Result<()>;
 }

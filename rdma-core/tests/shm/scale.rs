@@ -70,6 +70,37 @@ fn idle_connections_cost_little_memory_and_no_descriptors() {
             each <= 8192 + 2 * page.unwrap().unwrap() as usize,
             "{each} bytes for each end"
         );
-        assert!(shared_memory().1 < ends.len() + 100, "too many mappings");
+        assert!(shared_memory().1 < ends.len() / 100, "too many mappings");
+    });
+}
+
+#[test]
+fn rings_are_freed_once_both_ends_have_gone_and_no_sooner() {
+    in_own_process(|| {
+        let plan = plan("shm");
+        let listener = plan.listen();
+        let connect = || {
+            let client = plan.call(listener.address());
+            let server = plan.complete(&client, &plan, &listener);
+            client.exchange(&server, 8);
+            (client, server)
+        };
+        // It keeps the file that the others' rings are in.
+        let _first = connect();
+        let (before, _) = shared_memory();
+        let ((client, server), other) = (connect(), connect());
+        let (with_three, _) = shared_memory();
+
+        server.receive(1, &[server.segment(0, 3000)]);
+        client.run(SEND, &[client.fill(0, &pattern(1, 3000))]);
+        drop(client);
+        server.succeeds(1);
+        assert_eq!(server.bytes(0, 3000), pattern(1, 3000));
+        assert!(with_three > before);
+
+        drop((server, other));
+        eventually("freed rings", || {
+            (shared_memory().0 <= before).then_some(())
+        });
     });
 }

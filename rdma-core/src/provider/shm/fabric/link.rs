@@ -1,5 +1,6 @@
 //! A socket to another process. It carries control messages, and its end is that process's end.
 
+use super::slabs::Slabs;
 use crate::provider::{
     next_object_id,
     shm::{
@@ -21,7 +22,7 @@ use nix::{
 use parking_lot::Mutex;
 use std::{
     any::Any,
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     io,
     os::fd::{AsRawFd, OwnedFd},
     sync::{
@@ -34,7 +35,7 @@ use std::{
 /// Messages or connections taken from one socket before the others get a turn.
 pub(super) const BATCH: usize = 64;
 /// A peer that leaves this many messages unread loses its link.
-const MAX_UNSENT: usize = 1 << 17;
+const MAX_UNSENT: usize = 1 << 19;
 /// Datagrams are dropped behind this many.
 const MAX_UNSENT_DATAGRAMS: usize = 1 << 10;
 /// How soon to try again when descriptors have run out.
@@ -54,7 +55,7 @@ pub trait Handler: Any + Send + Sync {
 }
 
 /// A process's queue pairs, by number.
-pub type QueuePairs = Mutex<HashMap<u32, Arc<dyn Handler>>>;
+pub type QueuePairs = Mutex<BTreeMap<u32, Arc<dyn Handler>>>;
 
 /// Why this end closed a link.
 #[derive(Clone, Copy)]
@@ -73,6 +74,7 @@ pub struct Link {
     pub own_users_pid: Option<libc::pid_t>,
     pub credentials: Option<crate::Credentials>,
     pub users: Mutex<Users>,
+    pub slabs: Mutex<Slabs>,
     socket: OwnedFd,
     outbox: Mutex<Outbox>,
     closed: AtomicBool,
@@ -83,8 +85,8 @@ pub struct Link {
 
 #[derive(Default)]
 pub struct Users {
-    pub ids: HashMap<u64, Weak<dyn Handler>>,
-    pub queue_pairs: HashMap<u32, Weak<dyn Handler>>,
+    pub ids: BTreeMap<u64, Weak<dyn Handler>>,
+    pub queue_pairs: BTreeMap<u32, Weak<dyn Handler>>,
     pub doorbells: HashMap<u64, Weak<RemoteDoorbell>>,
 }
 
@@ -119,7 +121,32 @@ impl Drop for LinkHandle {
     }
 }
 
+/// The use of a peer's rings. When it is dropped, the peer is told that it may free them.
+pub struct Loan {
+    link: Weak<Link>,
+    slab: u64,
+    slot: u16,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(link) = self.link.upgrade().filter(|link| !link.is_closed()) {
+            let (slab, slot) = (self.slab, self.slot);
+            link.send(&Message::Release { slab, slot }, &[]);
+        }
+    }
+}
+
 impl Link {
+    /// Every attachment that arrives needs one, taken up or not.
+    pub fn loan(&self, attach: &Attach) -> Loan {
+        Loan {
+            link: self.downgrade(),
+            slab: attach.slab.id,
+            slot: attach.slab_slot,
+        }
+    }
+
     pub fn handle(self: &Arc<Self>, dialled: bool) -> Arc<LinkHandle> {
         let link = self.clone();
         Arc::new(LinkHandle { link, dialled })
@@ -139,6 +166,7 @@ impl Link {
             credentials: credentials_of_peer(&socket),
             own_users_pid: peer_of_this_user(&socket),
             users: Mutex::default(),
+            slabs: Mutex::default(),
             socket,
             outbox: Mutex::default(),
             closed: AtomicBool::new(false),
@@ -226,6 +254,9 @@ impl Link {
                 }
             }
         }
+        if outbox.unsent.is_empty() {
+            outbox.unsent.shrink_to_fit();
+        }
         match outbox.abandoned && outbox.unsent.is_empty() {
             true => event_loop.forget(self.id, &self.socket),
             false => event_loop.set_interest(self.id, &self.socket, interest),
@@ -241,7 +272,8 @@ impl Link {
         self.closed.store(true, SeqCst);
         self.hang_up();
         self.event_loop.forget(self.id, &self.socket);
-        self.outbox.lock().unsent.clear();
+        self.outbox.lock().unsent = VecDeque::new();
+        let _slabs = std::mem::take(&mut *self.slabs.lock());
         let users = std::mem::take(&mut *self.users.lock());
         let users = users.queue_pairs.values().chain(users.ids.values());
         (users.filter_map(Weak::upgrade)).for_each(|user| user.link_closed(self));
@@ -281,7 +313,14 @@ impl Link {
                 })
             }
             Message::Cm(connection, _) => id(connection),
+            Message::Release { slab, slot } => {
+                self.slabs.lock().release(slab, slot);
+                None
+            }
         };
+        if let (None, Message::Attach(attach)) = (&handler, &message) {
+            drop(self.loan(attach));
+        }
         handler.map_or(Ok(()), |handler| handler.handle(self, message, passed))
     }
 }

@@ -5,9 +5,11 @@ mod context;
 mod link;
 mod node;
 mod service_thread;
+mod slabs;
 
 pub use acceptor::Acceptor;
 pub use context::Context;
-pub use link::{Handler, Link, LinkHandle};
+pub use link::{Handler, Link, LinkHandle, Loan};
 pub use node::{Destination, Node};
 pub use service_thread::ServiceThread;
+pub use slabs::Slabs;

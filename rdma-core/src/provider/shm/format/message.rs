@@ -1,6 +1,6 @@
 //! What processes tell each other over a link.
 
-use super::version::TAG;
+use super::{slab::Layout, version::TAG};
 use crate::{CmId, provider::shm::error::Violation};
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ pub const MAX_ENCODED: usize = 4096 + 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message<'a> {
-    /// Comes with the sender's rings, and its doorbell's page and socket.
+    /// Comes with the slab of the sender's rings, and its doorbell's page and socket.
     Attach(Attach),
     /// Asks the service thread to look at this queue pair's rings.
     Interrupt(u32),
@@ -23,6 +23,11 @@ pub enum Message<'a> {
     },
     /// A step of the connection with this number, which the connector chose.
     Cm(u64, #[serde(borrow)] Step<'a>),
+    /// The rings of an attachment are no longer read.
+    Release {
+        slab: u64,
+        slot: u16,
+    },
 }
 
 /// A queue pair, as another must name it to be its peer.
@@ -40,7 +45,8 @@ pub struct Attach {
     pub reliable: bool,
     /// `None` with a shared receive queue, whose receives are not published.
     pub receive_depth: Option<u32>,
-    pub ring_size: u32,
+    pub slab: Layout,
+    pub slab_slot: u16,
     pub doorbell: u64,
     pub slot: u16,
     pub mtu: u32,

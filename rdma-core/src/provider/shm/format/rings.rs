@@ -7,20 +7,24 @@ use super::{
     doorbell::Parking,
     lease::LeaseTable,
     ring::{Head, LINE, Tail},
+    slab::{FRONT, Holder, Slab},
     sync::{AtomicU32, AtomicU64, CachePadded},
 };
 use crate::{
     Status,
     provider::shm::{
         error::Violation,
-        os::{Mapping, Usage, check_file_size, file_size_limit},
+        os::{check_file_size, file_size_limit},
     },
 };
 use std::{
     io,
     ops::Range,
     os::fd::OwnedFd,
-    sync::atomic::Ordering::{Acquire, Release},
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Release},
+    },
 };
 
 pub const MAX_QUEUE_DEPTH: u32 = 1 << 14;
@@ -114,61 +118,68 @@ pub enum Wakeup {
 }
 
 pub struct Rings {
-    mapping: Mapping,
+    /// What to add to an offset below [`FRONT`], and to any other.
+    origins: [*mut u8; 2],
     /// The size of the table of lengths; a power of two.
     lengths: usize,
     requests_start: usize,
-    /// Half of the mapping.
+    /// Half of the slot.
     size: usize,
+    slab: Arc<Slab>,
+    slot: u16,
 }
 
+// SAFETY: the addresses are those of the slab's shared memory, which belongs to no thread.
+unsafe impl Send for Rings {}
+// SAFETY: as above. The only references that it gives are to atomics.
+unsafe impl Sync for Rings {}
+
+const _: () = assert!(size_of::<Control>() <= FRONT);
+
 impl Rings {
-    /// The size that `RLIMIT_FSIZE` allows each ring.
+    /// The size of their slot, as far as `RLIMIT_FSIZE` allows.
     pub fn size_for(receive_depth: u32) -> io::Result<usize> {
         let allowed = file_size_limit()? / 2 / LINE * LINE;
-        let size = allowed.clamp(requests_start(receive_depth) + MIN_RING, RING);
-        check_file_size(2 * size).map(|()| size)
+        let size = 2 * allowed.clamp(requests_start(receive_depth) + MIN_RING, RING);
+        check_file_size(size).map(|()| size)
     }
 
-    pub fn create(receive_depth: u32) -> io::Result<(Self, OwnedFd)> {
-        let size = Self::size_for(receive_depth)?;
-        let (mapping, descriptor) = Mapping::create(2 * size, Usage::Rings)?;
-        Ok((Self::new(mapping, receive_depth, size), descriptor))
-    }
-
-    /// Maps a peer's rings, for reading only.
-    pub fn adopt(descriptor: OwnedFd, receive_depth: u32, size: usize) -> io::Result<Self> {
-        if receive_depth > MAX_QUEUE_DEPTH
+    /// The rings in a slot of this end's or of a peer's.
+    pub fn new(slab: Arc<Slab>, slot: u16, receive_depth: u32) -> Result<Self, Violation> {
+        let slot_size = slab.layout.slot_size as usize;
+        let size = slot_size / 2;
+        if slot >= slab.layout.slots
+            || receive_depth > MAX_QUEUE_DEPTH
             || !(requests_start(receive_depth) + MIN_RING..=RING).contains(&size)
-            || !size.is_multiple_of(LINE)
+            || !slot_size.is_multiple_of(2 * LINE)
         {
-            return Err(Violation("an impossible receive depth or ring size").into());
+            return Err(Violation("an impossible receive depth or ring size"));
         }
-        let mapping = Mapping::adopt(descriptor, 2 * size, Usage::Rings)?;
-        Ok(Self::new(mapping, receive_depth, size))
-    }
-
-    fn new(mapping: Mapping, receive_depth: u32, size: usize) -> Self {
-        Self {
-            mapping,
+        Ok(Self {
+            origins: slab.addresses(slot),
             lengths: receive_depth.next_power_of_two() as usize,
             requests_start: requests_start(receive_depth),
             size,
-        }
+            slab,
+            slot,
+        })
     }
 
-    pub fn size(&self) -> usize {
-        self.size
+    /// Whether they are in this slot of the file `descriptor`.
+    pub fn are_at(&self, descriptor: &OwnedFd, slot: u16) -> bool {
+        self.slot == slot && self.slab.maps(descriptor)
     }
 
-    pub fn maps(&self, descriptor: &OwnedFd) -> bool {
-        self.mapping.maps(descriptor)
+    /// The byte at `offset` of the slot.
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.origins[usize::from(offset >= FRONT)].wrapping_add(offset)
     }
 
     #[inline]
     pub fn control(&self) -> &Control {
-        // SAFETY: the mapping is large enough and page-aligned, and `Control` holds only atomics.
-        unsafe { &*self.mapping.start().cast() }
+        // SAFETY: the front is large enough and aligned, and `Control` holds only atomics.
+        unsafe { &*self.at(0).cast() }
     }
 
     #[inline]
@@ -187,8 +198,9 @@ impl Rings {
         let index = serial as usize & (self.lengths - 1);
         // SAFETY: the table follows the control words and has `lengths` entries.
         unsafe {
-            let table = self.mapping.start().add(size_of::<Control>());
-            &*table.cast::<AtomicU32>().add(index)
+            &*self
+                .at(size_of::<Control>() + index * size_of::<AtomicU32>())
+                .cast()
         }
     }
 
@@ -204,29 +216,38 @@ impl Rings {
         self.extent(lane).len()
     }
 
-    /// The byte at `offset` of a ring.
+    /// The start of these bytes of a ring, and how many of them lie in one piece.
     #[inline]
-    pub fn ring(&self, lane: Lane, offset: usize) -> *mut u8 {
-        let start = self.extent(lane).start;
-        self.mapping.start().wrapping_add(start + offset)
+    pub fn run(&self, lane: Lane, bytes: Range<usize>) -> (*mut u8, usize) {
+        let start = self.extent(lane).start + bytes.start;
+        let most = if start < FRONT {
+            FRONT - start
+        } else {
+            usize::MAX
+        };
+        (self.at(start), bytes.len().min(most))
     }
 
     #[cfg(feature = "__testing")]
     pub fn overwrite(&self, offset: u16, bytes: &[u8]) {
-        assert!(usize::from(offset) + bytes.len() <= 2 * self.size);
-        // SAFETY: the bytes are in the mapping, and any value of them is valid.
-        unsafe {
-            crate::memory::store_shared(
-                bytes.as_ptr(),
-                self.mapping.start().add(offset.into()),
-                bytes.len(),
-            )
-        };
+        let offset = usize::from(offset);
+        assert!(offset + bytes.len() <= 2 * self.size);
+        let (front, rest) = bytes.split_at(FRONT.saturating_sub(offset).min(bytes.len()));
+        for (offset, part) in [(offset, front), (offset + front.len(), rest)] {
+            // SAFETY: the bytes are in one piece of the slot, and any value of them is valid.
+            unsafe { crate::memory::store_shared(part.as_ptr(), self.at(offset), part.len()) };
+        }
     }
 
     /// Gives back the pages of an empty ring.
     pub fn release(&self, lane: Lane) {
-        self.mapping.release(self.extent(lane));
+        self.slab.free(self.slot, self.extent(lane));
+    }
+}
+
+impl Drop for Rings {
+    fn drop(&mut self) {
+        self.slab.release(self.slot, Holder::Creator);
     }
 }
 

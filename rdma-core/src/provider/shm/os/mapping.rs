@@ -1,6 +1,6 @@
 //! Anonymous shared memory that cannot shrink, so that touching it never raises `SIGBUS`.
 
-use crate::provider::shm::error::Violation;
+use crate::{limits, provider::shm::error::Violation};
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
@@ -47,8 +47,9 @@ impl Mapping {
             c"rdma-shm"
         };
         let file = File::from(memfd_create(name, flags)?);
+        limits::check_descriptors(&file)?;
         file.set_len(size as u64)?;
-        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file)?, &file, usage)?;
+        let mapping = Self::new(MmapOptions::new().len(size).map_raw(&file), &file, usage)?;
         let mut seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         // This leaves the mapping above as the only way to write.
         seals.set(SealFlag::F_SEAL_FUTURE_WRITE, usage == Usage::Region);
@@ -67,13 +68,14 @@ impl Mapping {
         }
         let mut options = MmapOptions::new();
         let pages = match usage == Usage::Doorbell {
-            true => options.len(size).map_raw(&file)?,
-            false => options.len(size).map_raw_read_only(&file)?,
+            true => options.len(size).map_raw(&file),
+            false => options.len(size).map_raw_read_only(&file),
         };
         Self::new(pages, &file, usage)
     }
 
-    fn new(pages: MmapRaw, file: &File, usage: Usage) -> io::Result<Self> {
+    fn new(pages: io::Result<MmapRaw>, file: &File, usage: Usage) -> io::Result<Self> {
+        let pages = pages.map_err(limits::explain_mapping)?;
         // A huge page would make an idle ring resident. Kernels without them refuse the advice.
         let _ = pages.advise(match usage {
             Usage::Region => Advice::HugePage,

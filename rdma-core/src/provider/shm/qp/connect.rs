@@ -14,7 +14,7 @@ use crate::{
     provider::shm::{
         cq::DoorbellSlot,
         error::{Violation, within},
-        fabric::{Link, Node},
+        fabric::{Link, Loan, Node, Slabs},
         format::{Attach, Identity, Message, RemoteDoorbell, ResponderState, Rings, SLOTS},
         os::Received,
     },
@@ -96,11 +96,12 @@ impl Qp {
     }
 
     pub fn attach(&self, link: &Link, attach: Attach, passed: Received) {
+        let loan = link.loan(&attach);
         if !self.engine.lock().wants(link, &attach) {
             return;
         }
         // Mapping is slow, and polls need the lock.
-        let remote = map_remote(&self.node, link, attach, passed);
+        let remote = map_remote(&self.node, link, attach, passed, loan);
         let mut engine = self.engine.lock();
         if engine.wants(link, &attach) {
             engine.pending_attach.latest = Some(Box::new((attach, remote)));
@@ -188,8 +189,14 @@ impl Engine {
         if self.kind == QueuePairType::UnreliableDatagram {
             return Err(invalid("a UD queue pair has no peer"));
         }
-        let (rings, memory) = Rings::create(self.capacity.recv_depth)?;
-        let (node, ring_size) = (&self.queue.context.node, rings.size() as u32);
+        let size = Rings::size_for(self.capacity.recv_depth)?;
+        let (slab, slab_slot, memory) = match &target.link {
+            Some(link) => link.slabs.lock().allocate(size)?,
+            None => Slabs::default().allocate(size)?,
+        };
+        let layout = slab.layout;
+        let rings = Rings::new(slab, slab_slot, self.capacity.recv_depth)?;
+        let node = &self.queue.context.node;
         node.take_responder_resources(settings.responder_resources.into())?;
         let cookie_address = (&raw const node.id).expose_provenance() as u64;
         let (link, to) = (target.link.clone(), target.identity.queue_pair);
@@ -212,7 +219,8 @@ impl Engine {
                 from: identity,
                 reliable: self.is_reliable(),
                 receive_depth: self.shared.is_none().then_some(self.capacity.recv_depth),
-                ring_size,
+                slab: layout,
+                slab_slot,
                 doorbell: place.doorbell,
                 slot: place.slot,
                 mtu: settings.mtu.bytes(),
@@ -221,7 +229,7 @@ impl Engine {
                 direct: self.settings.direct,
                 cookie_address: link.own_users_pid.map_or(0, |_| cookie_address),
             };
-            link.send(&Message::Attach(attach), &[Arc::new(memory), page, socket]);
+            link.send(&Message::Attach(attach), &[memory, page, socket]);
         }
         self.complete_attach();
         Ok(())
@@ -262,11 +270,18 @@ impl Engine {
     }
 }
 
-fn map_remote(node: &Node, link: &Link, attach: Attach, passed: Received) -> io::Result<Remote> {
+fn map_remote(
+    node: &Node,
+    link: &Link,
+    attach: Attach,
+    passed: Received,
+    loan: Loan,
+) -> io::Result<Remote> {
+    // Those that were lost matter only if they are of something new.
     let [memory, page, socket] = match passed.descriptors.into_inner() {
-        Ok(descriptors) => descriptors,
+        Ok(descriptors) => descriptors.map(Ok),
         Err(_) if passed.lost_descriptors => {
-            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+            [(); 3].map(|()| Err(io::Error::from_raw_os_error(libc::EMFILE)))
         }
         Err(_) => return Err(Violation("the wrong number of descriptors").into()),
     };
@@ -278,20 +293,24 @@ fn map_remote(node: &Node, link: &Link, attach: Attach, passed: Received) -> io:
         .queue_pair::<Qp>(attach.from.queue_pair)
         .and_then(|pair| {
             let engine = pair.engine.lock();
-            let rings = engine.rings().filter(|rings| rings.maps(&memory))?;
+            let (rings, memory) = (engine.rings()?, memory.as_ref().ok()?);
+            rings.are_at(memory, attach.slab_slot).then_some(())?;
             let (keys, queue_pair) = (engine.memory.keys.clone(), engine.id);
             Some((rings.clone(), Some(Neighbour { keys, queue_pair })))
         });
-    let (depth, size) = (attach.receive_depth.unwrap_or(0), attach.ring_size as usize);
     let (rings, neighbour) = match known {
         Some(known) => known,
-        None => (Arc::new(Rings::adopt(memory, depth, size)?), None),
+        None => {
+            let slab = link.slabs.lock().adopt(attach.slab, memory)?;
+            let depth = attach.receive_depth.unwrap_or(0);
+            (Arc::new(Rings::new(slab, attach.slab_slot, depth)?), None)
+        }
     };
     let doorbells = &mut link.users.lock().doorbells;
     let doorbell = match doorbells.get(&attach.doorbell).and_then(Weak::upgrade) {
         Some(doorbell) => doorbell,
         None => {
-            let doorbell = Arc::new(RemoteDoorbell::adopt(page, socket)?);
+            let doorbell = Arc::new(RemoteDoorbell::adopt(page?, socket?)?);
             doorbells.retain(|_, doorbell| doorbell.strong_count() > 0);
             doorbells.insert(attach.doorbell, Arc::downgrade(&doorbell));
             doorbell
@@ -303,5 +322,6 @@ fn map_remote(node: &Node, link: &Link, attach: Attach, passed: Received) -> io:
         doorbell,
         link: link.id,
         neighbour,
+        _loan: loan,
     })
 }

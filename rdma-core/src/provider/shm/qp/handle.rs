@@ -162,7 +162,7 @@ impl Handler for Qp {
             }
             Message::Mapping { key, serial, .. } => self.map_lease(link, key, serial, passed),
             Message::Datagram(datagram) => self.deliver(&datagram),
-            Message::Cm(..) => {}
+            Message::Cm(..) | Message::Release { .. } => {}
         }
         Ok(())
     }
@@ -225,6 +225,13 @@ impl QueuePairOps for QueuePair {
 
     unsafe fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<(), Refusal> {
         self.pair.engine.lock().post_receive(requests)
+    }
+
+    fn while_unfilled(&self, receives: usize, call: &mut dyn FnMut()) {
+        let engine = self.pair.engine.lock();
+        if engine.receives.len() == receives && engine.responder.incoming.is_none() {
+            call();
+        }
     }
 
     fn destroy(&mut self) -> io::Result<()> {

@@ -6,7 +6,7 @@ use crate::{
     provider::shm::{
         cq::TURN,
         error::Violation,
-        fabric::LinkHandle,
+        fabric::{LinkHandle, Loan},
         format::{
             Attach, Consumer, LINE, Lane, Message, Producer, RESTART_INTERVAL, RemoteDoorbell,
             ResponderState, Rings, Wakeup, fence,
@@ -32,6 +32,7 @@ pub(super) struct Remote {
     /// The link that it came on.
     pub(super) link: u64,
     pub(super) neighbour: Option<Neighbour>,
+    pub(super) _loan: Loan,
 }
 
 pub(super) struct Wire {
@@ -183,7 +184,7 @@ impl Wire {
     ) -> Result<Option<(*mut u8, usize)>, Violation> {
         let (tail, head) = (self.own.tail(lane), self.peer.rings.head(lane));
         let space = self.producers[lane as usize].reserve(piece_of(wanted), tail, head)?;
-        Ok((!space.is_empty()).then(|| (self.own.ring(lane, space.start), space.len())))
+        Ok((!space.is_empty()).then(|| self.own.run(lane, space)))
     }
 
     /// Adds `length` reserved bytes to the ring, for which the peer is to get `pending`.
@@ -206,8 +207,8 @@ impl Wire {
     #[inline]
     pub(super) fn peek(&self, lane: Lane, wanted: usize) -> Option<(*const u8, usize)> {
         let bytes = self.consumers[lane as usize].peek(piece_of(wanted));
-        let start = self.peer.rings.ring(lane, bytes.start).cast_const();
-        (!bytes.is_empty()).then_some((start, bytes.len()))
+        let (start, length) = self.peer.rings.run(lane, bytes);
+        (length > 0).then_some((start.cast_const(), length))
     }
 
     /// Starts to fetch the lines behind a header, so that their misses overlap with its own.

@@ -1,0 +1,140 @@
+//! One file with the rings of many queue pairs, all of which have their peers in one process. A
+//! process may have only so many mappings.
+//!
+//! The first bytes of all slots lie side by side, and the rest of each follows. Idle connections
+//! use only the first, and so share their page tables too.
+//!
+//! No slot is used twice. Its pages are freed once both ends have let go of it, since what was sent
+//! outlives its sender.
+
+use crate::provider::{
+    next_object_id,
+    shm::{
+        error::Violation,
+        os::{Mapping, Usage},
+    },
+};
+use serde::{Deserialize, Serialize};
+use std::{
+    io,
+    ops::Range,
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicU8, Ordering::AcqRel},
+};
+
+/// The bytes at the start of a slot that lie apart from the rest.
+pub const FRONT: usize = 4096;
+pub const MAX_SLOTS: u16 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// Its creator never gives this to another slab.
+    pub id: u64,
+    pub slots: u16,
+    pub slot_size: u32,
+}
+
+impl Layout {
+    fn size(&self) -> usize {
+        usize::from(self.slots) * self.slot_size as usize
+    }
+}
+
+/// Who uses a slot.
+#[derive(Clone, Copy)]
+pub enum Holder {
+    Creator = 1,
+    Peer = 2,
+}
+
+pub struct Slab {
+    pub layout: Layout,
+    mapping: Mapping,
+    /// For each slot, a bit for each holder that has let go. Only the creator has these.
+    released: Box<[AtomicU8]>,
+}
+
+impl Slab {
+    /// `slot_size` is more than [`FRONT`].
+    pub fn create(slots: u16, slot_size: usize) -> io::Result<(Self, OwnedFd)> {
+        let layout = Layout {
+            id: next_object_id(),
+            slots,
+            slot_size: slot_size as u32,
+        };
+        let (mapping, descriptor) = Mapping::create(layout.size(), Usage::Rings)?;
+        let released = (0..slots).map(|_| AtomicU8::new(0)).collect();
+        Ok((
+            Self {
+                layout,
+                mapping,
+                released,
+            },
+            descriptor,
+        ))
+    }
+
+    /// Maps a peer's slab, for reading only.
+    pub fn adopt(descriptor: OwnedFd, layout: Layout) -> io::Result<Self> {
+        if !(1..=MAX_SLOTS).contains(&layout.slots) || layout.slot_size as usize <= FRONT {
+            return Err(Violation("an impossible layout of rings").into());
+        }
+        Ok(Self {
+            mapping: Mapping::adopt(descriptor, layout.size(), Usage::Rings)?,
+            released: Box::default(),
+            layout,
+        })
+    }
+
+    pub fn maps(&self, descriptor: &OwnedFd) -> bool {
+        self.mapping.maps(descriptor)
+    }
+
+    /// What to add to an offset in the slot that is below [`FRONT`], and to one that is not.
+    fn origins(&self, slot: u16) -> [usize; 2] {
+        let (slot, slots) = (usize::from(slot), usize::from(self.layout.slots));
+        let rest = self.layout.slot_size as usize - FRONT;
+        [slot * FRONT, (slots - 1) * FRONT + slot * rest]
+    }
+
+    /// The same as addresses.
+    pub(super) fn addresses(&self, slot: u16) -> [*mut u8; 2] {
+        (self.origins(slot)).map(|origin| self.mapping.start().wrapping_add(origin))
+    }
+
+    /// Gives back the whole pages within `range` of a slot, apart from its front.
+    pub(super) fn free(&self, slot: u16, range: Range<usize>) {
+        let [_, origin] = self.origins(slot);
+        (self.mapping).release(origin + range.start.max(FRONT)..origin + range.end);
+    }
+
+    /// Frees the slot if its other holder has let go already.
+    pub fn release(&self, slot: u16, holder: Holder) {
+        let both = Holder::Creator as u8 | Holder::Peer as u8;
+        let released = self.released.get(usize::from(slot));
+        if released.is_some_and(|bits| bits.fetch_or(holder as u8, AcqRel) == both ^ holder as u8) {
+            let [origin, _] = self.origins(slot);
+            self.mapping.release(origin..origin + FRONT);
+            self.free(slot, 0..self.layout.slot_size as usize);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slots_cover_the_file_without_overlap() {
+        for (slots, size) in [(1, 7296), (3, 2 << 20), (MAX_SLOTS, 2 << 20)] {
+            let (slab, _) = Slab::create(slots, size).unwrap();
+            let parts = |[front, rest]: [usize; 2]| [(front, FRONT), (rest + FRONT, size - FRONT)];
+            let mut all: Vec<_> = (0..slots)
+                .flat_map(|slot| parts(slab.origins(slot)))
+                .collect();
+            all.sort_unstable();
+            let end = (all.iter()).try_fold(0, |at, part| (at == part.0).then_some(at + part.1));
+            assert_eq!(end, Some(slab.layout.size()));
+        }
+    }
+}
