@@ -289,6 +289,7 @@ fn queue_settings(config: &Config, device: &Device) -> QueueSettings {
     QueueSettings {
         entries: entries.min(device.attributes().max_cq_entries),
         owners,
+        may_grow: owners == Config::default().connections_per_cq,
         wait_mode: config.wait_mode,
         spin_time: config.spin_time,
     }

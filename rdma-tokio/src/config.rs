@@ -210,7 +210,8 @@ impl Config {
         buffer_size: usize;
         /// The longest message, below 4 GiB. Default 64 MiB.
         max_message_size: usize;
-        /// How many connections share a completion queue before another is opened. Default 500.
+        /// How many connections share a completion queue before another is opened. Default 500,
+        /// at which queues beyond the 32nd take 4,000.
         connections_per_cq: u32;
         /// Sizes completion queues in entries, in place of
         /// [`connections_per_cq`](Self::connections_per_cq).

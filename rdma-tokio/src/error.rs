@@ -46,7 +46,17 @@ impl Error {
 
     /// `attempt` completes the sentence "cannot ...".
     pub(crate) fn io(attempt: &str, cause: io::Error) -> Self {
-        Self::caused_by(cause.kind(), format!("cannot {attempt}: {cause}"), cause)
+        let advice = match cause.raw_os_error() {
+            Some(nix::libc::EMFILE) => {
+                "; raise RLIMIT_NOFILE with `ulimit -n`, or LimitNOFILE= in a systemd unit"
+            }
+            _ => "",
+        };
+        Self::caused_by(
+            cause.kind(),
+            format!("cannot {attempt}: {cause}{advice}"),
+            cause,
+        )
     }
 
     /// The caller's mistake.

@@ -1,12 +1,12 @@
 //! An endpoint's links and their counters. Reading those visits only the links that have been active
 //! since, and the data path shares no counter.
 
-use crate::Stats;
+use crate::{Stats, reactor::Dropped};
 use futures::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use slab::Slab;
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -17,6 +17,11 @@ type Stale = Arc<Mutex<HashSet<usize>>>;
 pub(super) trait Listed: Send + Sync {
     /// Gives its counters, after calling `relist` on its listing.
     fn read(&self, relist: &dyn Fn(&mut Listing)) -> Stats;
+
+    /// Lets it give memory back, and says whether it needs another look even if it stays idle.
+    fn look(&self) -> bool {
+        false
+    }
 
     /// Closes it, waits up to `deadline` for the peer, and then for the teardown.
     fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()>;
@@ -62,7 +67,10 @@ struct Entry {
 
 #[derive(Default)]
 struct Totals {
-    links: Slab<Entry>,
+    /// Boxed, since a slab keeps its largest size.
+    links: Slab<Box<Entry>>,
+    /// The links for the next visit, besides the stale ones. Some may have ended.
+    active: BTreeSet<usize>,
     devices: Vec<(String, Stats)>,
 }
 
@@ -94,6 +102,7 @@ impl Totals {
 pub(crate) struct Counters {
     totals: Mutex<Totals>,
     stale: Stale,
+    pub(super) dropped: Dropped,
 }
 
 impl Counters {
@@ -111,12 +120,12 @@ impl Counters {
     ) -> Counted {
         let mut totals = self.totals.lock();
         let (device, counted) = (totals.index_of(device), Stats::default());
-        let key = totals.links.insert(Entry {
+        let key = totals.links.insert(Box::new(Entry {
             link,
             device,
             is_rail,
             counted,
-        });
+        }));
         let entry = Some((key, self.stale.clone()));
         totals.refresh(key, &|listing| {
             *listing = Listing {
@@ -140,8 +149,32 @@ impl Counters {
         let stale = std::mem::take(&mut *self.stale.lock());
         for key in stale {
             totals.refresh(key, &|listing| listing.is_stale = false);
+            totals.active.insert(key);
         }
         totals.devices.iter().cloned().collect()
+    }
+
+    pub(super) fn has_active(&self) -> bool {
+        let totals = self.totals.lock();
+        !(totals.active.is_empty() && self.stale.lock().is_empty())
+    }
+
+    /// Visits the links that have been active since the last visit, or for which `visit` then
+    /// returned true. It holds no lock for long.
+    pub(super) fn visit_active(&self, visit: impl Fn(&dyn Listed) -> bool) {
+        let mut keys = std::mem::take(&mut self.totals.lock().active);
+        let stale: Vec<_> = self.stale.lock().iter().copied().collect();
+        keys.extend(stale);
+        keys.retain(|&key| {
+            let mut totals = self.totals.lock();
+            if self.stale.lock().remove(&key) {
+                totals.refresh(key, &|listing| listing.is_stale = false);
+            }
+            let link = totals.links.get(key).map(|entry| entry.link.clone());
+            drop(totals);
+            link.is_some_and(|link| visit(&*link))
+        });
+        self.totals.lock().active.append(&mut keys);
     }
 
     /// Closes all connections at once, and waits for their teardown. A rail that is left after that
@@ -165,6 +198,8 @@ impl Drop for Counted {
         let mut totals = counters.totals.lock();
         totals.refresh(*key, &|listing| listing.entry = None);
         counters.stale.lock().remove(key);
+        // Its end may leave memory to give back.
+        totals.active.insert(*key);
         let entry = totals.links.remove(*key);
         let (_, sum) = &mut totals.devices[entry.device];
         sum.connections -= entry.counted.connections;

@@ -261,7 +261,7 @@ fn own_terms(path: &Path) -> Result<(Terms, ReadShare)> {
     let largest_frame = port
         .max_message_size
         .saturating_sub(sizing::FRAME_OVERHEAD as u32);
-    let mut features = Features::empty();
+    let mut features = Features::RECALLS;
     // With the header as immediate data, a control frame has no bytes.
     features.set(
         Features::IMMEDIATE_DATA,

@@ -37,6 +37,10 @@ impl Listed for Monitor<State> {
         })
     }
 
+    fn look(&self) -> bool {
+        super::rest::look(self)
+    }
+
     fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             let (is_supervised, is_open) = self.inspect(|state| {

@@ -1,6 +1,5 @@
 //! One path to a peer. [`Link`] is all that a connection knows of it.
 
-mod arena;
 mod carrier;
 mod counters;
 mod handshake;
@@ -11,6 +10,7 @@ mod one_sided;
 mod params;
 mod rails;
 mod rdma;
+mod rest;
 mod state;
 mod supervisor;
 pub(crate) mod tcp;
@@ -28,6 +28,7 @@ pub use params::Params;
 pub use rails::Rail;
 pub(crate) use rails::Rails;
 pub(crate) use rdma_core::RemoteAddress;
+pub(crate) use rest::look_after;
 
 use crate::{
     Error, RegisteredBuf, Result, Stats,

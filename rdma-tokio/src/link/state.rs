@@ -4,6 +4,7 @@ use super::{
     carrier::Carrier,
     counters::Listing,
     rdma::{Rdma, Session},
+    rest::Calm,
 };
 use crate::{
     Error, Result, Stats,
@@ -81,7 +82,7 @@ impl Condition for Awaited {
 pub(super) struct State {
     pub session: Session,
     pub status: Status,
-    carrier: Carrier,
+    pub carrier: Carrier,
     pattern: TrafficPattern,
     /// Has the driver give this link a turn.
     resume: Waker,
@@ -91,6 +92,7 @@ pub(super) struct State {
     /// Something has happened that a waiter or the end of the change must see to.
     changed: bool,
     pub listing: Listing,
+    pub calm: Calm,
     /// A task tears the link down when it ends. Before that, its handshake does.
     pub is_supervised: bool,
     /// Until the link has been accepted: cancelled if its listener is dropped.
@@ -109,6 +111,7 @@ impl State {
             is_resume_due: false,
             changed: false,
             listing: Listing::default(),
+            calm: Calm::default(),
             is_supervised: false,
             listener: None,
         }

@@ -5,7 +5,7 @@ use crate::{
     Config, Error, Result, Stats,
     adapter::{Adapter, NamedEvent},
     config::TCP,
-    link::Counters,
+    link::{Counters, look_after},
     memory::Backings,
     protocol::handshake::Refusal,
     reactor::{Blocking, CmRouter},
@@ -76,6 +76,7 @@ impl Resources {
             adapters: Mutex::default(),
             routers: Mutex::default(),
         };
+        look_after(&resources.counters, resources.blocking.runtime());
         if resources.config.is_tcp_only() {
             resources.providers.get_or_init(Vec::new);
             return Ok(resources);

@@ -1,23 +1,28 @@
 //! A device's registered memory: one size class for each size of buffer.
 
 use super::{Lease, SizeClass, budget::Budget};
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    reactor::{Dropped, repeat},
+};
 use parking_lot::{Mutex, RwLock};
-use rdma_core::{Access, MemoryRegion, ProtectionDomain};
+use rdma_core::{Access, DeviceAttributes, MemoryRegion, ProtectionDomain};
 use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 use tokio::runtime::Handle;
 
 const LARGEST_BUFFER: usize = 1 << 31;
 /// Keeps a pool that really needs all of its budget from registering over and over.
-const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+const TRIM_DELAY: Duration = Duration::from_millis(250);
+/// Buffers that nobody has taken for a whole one of these are given back.
+const IDLE_INTERVAL: Duration = Duration::from_secs(4);
 
 type SizeClasses = Mutex<BTreeMap<usize, Arc<SizeClass>>>;
 
@@ -41,48 +46,66 @@ pub(super) struct Registry {
     /// Each block's addresses and local key, by its first address.
     blocks: RwLock<BTreeMap<usize, (Range<usize>, u32)>>,
     classes: Weak<SizeClasses>,
-    next_trim: Mutex<Instant>,
+    is_trim_due: AtomicBool,
+    dropped: Dropped,
 }
 
 /// A registered region that is listed in its registry.
 pub(super) struct Block {
     pub region: MemoryRegion,
     registry: Arc<Registry>,
+    /// Its bytes, without the gaps between buffers, which take no memory.
+    pub size: usize,
     /// What it took from the budget.
     pub charge: usize,
 }
 
 impl Registry {
-    pub fn register(self: &Arc<Self>, length: usize) -> Result<Block> {
+    pub fn register(self: &Arc<Self>, length: usize, size: usize) -> Result<Block> {
         let region = MemoryRegion::allocate(&self.domain, length, Access::LOCAL_WRITE)?;
         let start = region.as_ptr().addr();
-        self.pooled_bytes.fetch_add(length, Ordering::Relaxed);
+        self.pooled_bytes.fetch_add(size, Ordering::Relaxed);
         self.blocks
             .write()
             .insert(start, (start..start + length, region.local_key()));
         Ok(Block {
             region,
             registry: self.clone(),
+            size,
             charge: 0,
         })
     }
 
-    /// Deregisters the blocks that nobody uses, on all classes. It can block.
-    pub fn trim(&self) {
-        let list = |classes: Arc<SizeClasses>| classes.lock().values().cloned().collect();
-        let classes: Vec<_> = self.classes.upgrade().map_or_else(Vec::new, list);
-        classes.iter().for_each(|class| class.trim());
+    pub fn attributes(&self) -> &DeviceAttributes {
+        self.domain.device().attributes()
     }
 
-    /// For a class that finds the budget spent, perhaps on sizes that are no longer wanted.
+    fn classes(&self) -> Vec<Arc<SizeClass>> {
+        let list = |classes: Arc<SizeClasses>| classes.lock().values().cloned().collect();
+        self.classes.upgrade().map_or_else(Vec::new, list)
+    }
+
+    /// Deregisters the blocks that nobody uses, on all classes. It can block.
+    pub fn trim(&self) {
+        self.classes().iter().for_each(|class| class.trim());
+    }
+
+    /// Trims once for all who ask within a short while.
     #[cold]
-    pub fn trim_in_background(self: &Arc<Self>) {
-        let (mut next_trim, now) = (self.next_trim.lock(), Instant::now());
-        if now >= *next_trim {
-            *next_trim = now + TRIM_INTERVAL;
-            let registry = self.clone();
-            self.runtime.spawn_blocking(move || registry.trim());
+    pub fn trim_soon(self: &Arc<Self>) {
+        if self.is_trim_due.swap(true, Ordering::AcqRel) {
+            return;
         }
+        let registry = Arc::downgrade(self);
+        self.runtime.spawn(async move {
+            tokio::time::sleep(TRIM_DELAY).await;
+            tokio::task::spawn_blocking(move || {
+                if let Some(registry) = registry.upgrade() {
+                    registry.is_trim_due.swap(false, Ordering::AcqRel);
+                    registry.trim();
+                }
+            });
+        });
     }
 }
 
@@ -94,7 +117,7 @@ impl Drop for Block {
             .remove(&self.region.as_ptr().addr());
         self.registry
             .pooled_bytes
-            .fetch_sub(self.region.size(), Ordering::Relaxed);
+            .fetch_sub(self.size, Ordering::Relaxed);
         self.registry.budget.refund(self.charge);
     }
 }
@@ -124,8 +147,25 @@ impl Pool {
             budget,
             blocks: RwLock::default(),
             classes: Arc::downgrade(&classes),
-            next_trim: Mutex::new(Instant::now()),
+            is_trim_due: AtomicBool::new(false),
+            dropped: Dropped::default(),
         });
+        let has_idle = |pool: &Registry| pool.classes().iter().any(|class| class.has_idle());
+        let release_idle = |pool: &Registry| {
+            pool.classes().iter().for_each(|class| class.release_idle());
+            false
+        };
+        let Registry {
+            runtime, dropped, ..
+        } = &*registry;
+        repeat(
+            runtime,
+            &registry,
+            dropped,
+            IDLE_INTERVAL,
+            has_idle,
+            release_idle,
+        );
         Self {
             registry,
             classes,
@@ -173,6 +213,11 @@ impl Pool {
     /// Deregisters the blocks that nobody uses. It can block.
     pub fn trim(&self) {
         self.registry.trim();
+    }
+
+    /// Has that done in the background.
+    pub fn trim_soon(&self) {
+        self.registry.trim_soon();
     }
 
     /// The bytes of the pool's own blocks.

@@ -5,7 +5,7 @@ use crate::Result;
 use parking_lot::Mutex;
 use rdma_core::{Segment, page_size};
 use slab::Slab;
-use std::{collections::BTreeSet, ptr, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, ptr, sync::Arc};
 
 /// Blocks grow with the class, between these sizes, unless one buffer is larger.
 const FIRST_BLOCK: usize = 272 << 10;
@@ -13,11 +13,23 @@ const FIRST_BLOCK_BUFFERS: usize = 8;
 const LARGEST_BLOCK: usize = 1 << 20;
 /// The unused part of the latest block is pinned too, so small buffers come in small blocks.
 const MOST_BUFFERS: usize = 63;
+const CACHE_LINE: usize = 64;
 
 struct CutBlock {
     block: Block,
     buffers: usize,
+    /// The latest to come back is the first to be taken.
     free: Vec<u32>,
+    /// How many at the bottom of `free` have not been taken since the last look for idle ones.
+    idle: usize,
+    /// How many of those had their pages given back by then.
+    discarded: usize,
+}
+
+impl CutBlock {
+    fn is_unused(&self) -> bool {
+        self.free.len() == self.buffers
+    }
 }
 
 #[derive(Default)]
@@ -28,18 +40,31 @@ struct FreeList {
     bytes: usize,
     /// A block is on its way, or the device has refused one since the last trim.
     growth_blocked: bool,
-    trims: u64,
+}
+
+impl FreeList {
+    /// Drop the result after unlocking.
+    fn remove(&mut self, index: usize) -> CutBlock {
+        self.with_free.remove(&index);
+        self.bytes -= self.blocks[index].block.size;
+        self.blocks.remove(index)
+    }
 }
 
 pub(crate) struct SizeClass {
     registry: Arc<Registry>,
     buffer_bytes: usize,
+    /// The distance between buffers, if each has pages of its own. Those can then be given back.
+    paged_stride: Option<usize>,
     list: Mutex<FreeList>,
 }
 
 impl SizeClass {
     pub(super) fn new(registry: Arc<Registry>, buffer_bytes: usize) -> Self {
+        let pages = buffer_bytes.next_multiple_of(page_size());
         Self {
+            paged_stride: (!registry.attributes().pins_memory && pages <= 2 * buffer_bytes)
+                .then_some(pages),
             registry,
             buffer_bytes,
             list: Mutex::default(),
@@ -59,11 +84,10 @@ impl SizeClass {
             }
             self.next_block(&list)
         };
-        let smallest = self.buffer_bytes.next_multiple_of(page_size());
         // Near RLIMIT_MEMLOCK, idle blocks make way, and one buffer may fit where a block does not.
-        let block = self.registry.register(wished).or_else(|_| {
+        let block = self.register(wished).or_else(|_| {
             self.registry.trim();
-            self.registry.register(smallest)
+            self.register(self.buffer_bytes.next_multiple_of(page_size()))
         })?;
         let mut list = self.list.lock();
         self.add(&mut list, block);
@@ -77,7 +101,8 @@ impl SizeClass {
         self.lease(&mut self.list.lock())
     }
 
-    /// A buffer if one is free. If not, the class grows in the background, within the budget.
+    /// A buffer if one is free. If not, the class grows within the budget, and in the background
+    /// if registering is slow.
     #[inline]
     pub fn try_take(self: &Arc<Self>) -> Option<Lease> {
         let mut list = self.list.lock();
@@ -86,30 +111,36 @@ impl SizeClass {
             return lease;
         }
         let length = self.next_block(&list);
-        if self.registry.budget.try_charge(length) {
-            list.growth_blocked = true;
-            let (class, trims) = (self.clone(), list.trims);
-            drop(list);
-            self.registry
-                .runtime
-                .spawn_blocking(move || class.grow(length, trims));
+        let may_grow = self.registry.budget.try_charge(length);
+        list.growth_blocked = may_grow;
+        drop(list);
+        if !may_grow {
+            // The budget may be spent on sizes that are no longer wanted.
+            self.registry.trim_soon();
+        } else if self.registry.attributes().registers_quickly {
+            self.grow(length);
+            return self.take_free();
         } else {
-            drop(list);
-            self.registry.trim_in_background();
+            let class = self.clone();
+            (self.registry.runtime).spawn_blocking(move || class.grow(length));
         }
         None
     }
 
-    fn grow(&self, length: usize, trims: u64) {
-        match self.registry.register(length) {
+    /// A block with as many buffers as `size` bytes hold.
+    fn register(&self, size: usize) -> Result<Block> {
+        let spread = |stride| size / self.buffer_bytes * stride;
+        self.registry
+            .register(self.paged_stride.map_or(size, spread), size)
+    }
+
+    fn grow(&self, length: usize) {
+        match self.register(length) {
             Ok(mut block) => {
                 block.charge = length;
                 let mut list = self.list.lock();
-                // After a trim, whoever asked may be gone, and nobody would trim again.
-                if list.trims == trims {
-                    self.add(&mut list, block);
-                    list.growth_blocked = false;
-                }
+                self.add(&mut list, block);
+                list.growth_blocked = false;
             }
             Err(error) => {
                 tracing::debug!(%error, "the pool does not grow");
@@ -125,13 +156,15 @@ impl SizeClass {
     }
 
     fn add(&self, list: &mut FreeList, block: Block) {
-        let buffers = block.region.size() / self.buffer_bytes;
-        list.bytes += block.region.size();
+        let buffers = block.size / self.buffer_bytes;
+        list.bytes += block.size;
         let free = (0..buffers as u32).rev().collect();
         let index = list.blocks.insert(CutBlock {
             block,
             buffers,
             free,
+            idle: 0,
+            discarded: 0,
         });
         list.with_free.insert(index);
     }
@@ -141,11 +174,12 @@ impl SizeClass {
         let block = *list.with_free.first()?;
         let cut = &mut list.blocks[block];
         let index = cut.free.pop()?;
+        cut.idle = cut.idle.min(cut.free.len());
         if cut.free.is_empty() {
             list.with_free.remove(&block);
         }
         let region = &cut.block.region;
-        let address = region.as_ptr().expose_provenance() + index as usize * self.buffer_bytes;
+        let address = region.as_ptr().expose_provenance() + self.offset_of(index as usize);
         Some(Lease {
             class: self.clone(),
             address,
@@ -155,26 +189,82 @@ impl SizeClass {
         })
     }
 
+    /// Buffers on pages of their own start at different places in them, or their first bytes would
+    /// all compete for the same lines of the cache.
+    #[inline]
+    fn offset_of(&self, index: usize) -> usize {
+        self.paged_stride
+            .map_or(index * self.buffer_bytes, |stride| {
+                index * stride + (index * CACHE_LINE).min(stride - self.buffer_bytes)
+            })
+    }
+
+    /// The addresses of a buffer's own pages, if it has such.
+    fn pages_of(&self, address: usize) -> Option<Range<usize>> {
+        let start = address - address % page_size();
+        Some(start..start + self.paged_stride?)
+    }
+
+    /// Deregisters the blocks that nobody uses.
     pub(super) fn trim(&self) {
         // Declared first, so that the blocks are deregistered after unlocking.
         let mut unused = Vec::new();
-        let FreeList {
-            blocks,
-            with_free,
-            bytes,
-            growth_blocked,
-            trims,
-        } = &mut *self.list.lock();
-        with_free.retain(|&index| {
-            let in_use = blocks[index].free.len() < blocks[index].buffers;
-            if !in_use {
-                *bytes -= blocks[index].block.region.size();
-                unused.push(blocks.remove(index));
+        let mut list = self.list.lock();
+        for index in list.with_free.clone() {
+            if list.blocks[index].is_unused() {
+                unused.push(list.remove(index));
             }
-            in_use
-        });
-        *growth_blocked = false;
-        *trims += 1;
+        }
+        list.growth_blocked = false;
+    }
+
+    /// Whether [`release_idle`](Self::release_idle) has anything to do, now or the next time.
+    pub(super) fn has_idle(&self) -> bool {
+        let list = self.list.lock();
+        let mut blocks = list.with_free.iter().map(|&index| &list.blocks[index]);
+        list.growth_blocked
+            || blocks.any(|cut| cut.is_unused() || cut.discarded.min(cut.idle) < cut.free.len())
+    }
+
+    /// Gives back what has not been taken since the last call: whole blocks, and where it can, the
+    /// pages of single buffers. It can block.
+    pub(super) fn release_idle(&self) {
+        let with_free = {
+            let mut list = self.list.lock();
+            list.growth_blocked = false;
+            list.with_free.clone()
+        };
+        for index in with_free {
+            let mut list = self.list.lock();
+            let Some(cut) = list.blocks.get_mut(index) else {
+                continue;
+            };
+            if cut.idle == cut.buffers {
+                let _unused = list.remove(index);
+                drop(list);
+                continue;
+            }
+            let start = cut.block.region.as_ptr().addr();
+            let idle = cut.free[cut.discarded.min(cut.idle)..cut.idle].iter();
+            let pages = idle.filter_map(|&own| self.pages_of(start + self.offset_of(own as usize)));
+            // SAFETY: these buffers are free, and the lock keeps them so.
+            unsafe { discard(pages.collect()) };
+            (cut.discarded, cut.idle) = (cut.idle, cut.free.len());
+        }
+    }
+}
+
+/// Gives pages back to the system, after which they read as zeros.
+///
+/// # Safety
+/// They must be of blocks that are not pinned, and nothing may be using them.
+unsafe fn discard(mut pages: Vec<Range<usize>>) {
+    pages.sort_unstable_by_key(|range| range.start);
+    for run in pages.chunk_by(|one, next| one.end == next.start) {
+        let (start, end) = (run[0].start, run[run.len() - 1].end);
+        let address = ptr::with_exposed_provenance_mut(start);
+        // SAFETY: the caller's promise. A failure only leaves the pages resident.
+        unsafe { nix::libc::madvise(address, end - start, nix::libc::MADV_DONTNEED) };
     }
 }
 
@@ -191,6 +281,13 @@ pub(crate) struct Lease {
 impl Lease {
     pub(super) fn registry(&self) -> &Arc<Registry> {
         &self.class.registry
+    }
+
+    /// Gives back the pages of those that have their own, with what they hold.
+    pub fn discard(leases: &mut [&mut Self]) {
+        let pages = (leases.iter()).filter_map(|lease| lease.class.pages_of(lease.address));
+        // SAFETY: only buffers that are not pinned have such pages, and they are borrowed exclusively.
+        unsafe { discard(pages.collect()) };
     }
 
     /// Up to `length` bytes from `offset`, for a work request.
@@ -247,34 +344,5 @@ impl Drop for Lease {
             with_free.insert(self.block);
         }
         free.push(self.index);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::memory::Pool;
-    use rdma_core::{Device, ProtectionDomain};
-
-    #[test]
-    fn growth_that_a_trim_overtakes_leaves_nothing_registered() {
-        // With one blocking thread, background calls run in order.
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        let runtime = builder.max_blocking_threads(1).build().unwrap();
-        let settle = || runtime.block_on(runtime.spawn_blocking(|| ())).unwrap();
-        let domain = ProtectionDomain::new(&Device::open("shm").unwrap()).unwrap();
-        let pool = Pool::new(domain, 1 << 20, runtime.handle().clone());
-        let class = pool.class(4096);
-
-        let (release, held) = std::sync::mpsc::channel::<()>();
-        runtime.spawn_blocking(move || held.recv());
-        assert!(class.try_take().is_none());
-        pool.trim();
-        drop(release);
-        settle();
-        assert_eq!(pool.registered_bytes(), 0);
-
-        assert!(class.try_take().is_none());
-        settle();
-        assert!(class.try_take().is_some());
     }
 }

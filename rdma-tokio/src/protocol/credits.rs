@@ -11,6 +11,10 @@ pub(super) struct Credits {
     data: u32,
     control: u32,
     latest: CreditUpdate,
+    /// The data credits that the peer has asked for, and has not been given.
+    recalled: u32,
+    /// The latest data frames that all only gave their credit back.
+    returned: u32,
 }
 
 impl Credits {
@@ -21,6 +25,8 @@ impl Credits {
             data,
             control: CONTROL_SLOTS,
             latest: CreditUpdate::default(),
+            recalled: 0,
+            returned: 0,
         }
     }
 
@@ -53,14 +59,32 @@ impl Credits {
         }
     }
 
-    /// Whether the latest frame, a `Stop`, counts every data frame that has been sent.
+    /// Whether the latest frame, a `Stop`, counts every frame with data that has been sent.
     pub fn all_data_arrived(&self) -> bool {
         let granted = sizing::initial_window(self.depth) + self.latest.data;
-        granted.wrapping_sub(self.data) & DATA_MASK == self.latest.large_run
+        let sent = granted.wrapping_sub(self.data);
+        sent.wrapping_sub(self.latest.large_run) & DATA_MASK <= self.returned
     }
 
     pub fn spend_data(&mut self) {
         self.data -= 1;
+        (self.recalled, self.returned) = (0, 0);
+    }
+
+    /// The peer wants all data credits back but those of the handshake.
+    pub fn recall(&mut self) {
+        self.recalled = (self.data).saturating_sub(sizing::initial_window(self.depth));
+    }
+
+    #[inline]
+    pub fn is_recalled(&self) -> bool {
+        self.recalled > 0
+    }
+
+    pub fn give_back(&mut self) {
+        self.data -= 1;
+        self.recalled -= 1;
+        self.returned = self.returned.saturating_add(1);
     }
 
     pub fn spend_control(&mut self) {

@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const OFFERS = 4;
         /// The link is a rail, whose messages are records.
         const RAILS = 8;
+        /// A receiver may ask for data credits back.
+        const RECALLS = 16;
     }
 }
 

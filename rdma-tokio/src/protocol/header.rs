@@ -12,7 +12,7 @@ pub(super) const UNKNOWN_KIND: Fault = Fault::Violation("a frame of an unknown k
 pub(crate) enum Kind {
     /// One message.
     Whole = 1,
-    /// Several messages, each behind a 16-bit length.
+    /// Several messages, each behind a 16-bit length. With none, it gives a credit back.
     Packed = 2,
     /// A 32-bit length and the start of a message that long.
     First = 3,
@@ -68,7 +68,7 @@ pub(super) struct CreditUpdate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub kind: Kind,
-    /// This frame took the sender's last data credit.
+    /// This frame took the sender's last data credit. On a `Credit`, it recalls data credits.
     pub blocked: bool,
     pub grant: CreditUpdate,
 }

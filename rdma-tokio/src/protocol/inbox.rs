@@ -2,6 +2,7 @@
 
 use super::{
     Fault, Kind, Offer,
+    arena::{Arena, CHUNK},
     outbox::{LENGTH_PREFIX, PACKED_PREFIX},
     recycler,
 };
@@ -14,20 +15,19 @@ const ENTRY_COST: usize = 64;
 const FIRST_ALLOCATION: usize = 1 << 20;
 
 /// A frame's bytes, still in the receive buffer.
-pub(crate) trait Payload: AsRef<[u8]> {
-    /// Copies them, or takes the buffer over.
-    fn into_bytes(self) -> Bytes;
-}
-
-impl Payload for Bytes {
+pub(crate) trait Payload: AsRef<[u8]> + Sized {
+    /// Gives them memory of their own, of at most twice their size.
     fn into_bytes(self) -> Bytes {
-        self
+        Bytes::copy_from_slice(self.as_ref())
     }
 }
 
+impl Payload for &[u8] {}
+impl Payload for Bytes {}
+
 enum Entry {
     Message(Bytes),
-    /// Checked already, and sliced as it is read.
+    /// Checked already, and sliced as it is read. It is no longer than a chunk.
     Packed(Bytes),
 }
 
@@ -57,6 +57,7 @@ pub(super) struct Inbox {
     /// What the offers and the entries behind them are charged.
     offered_cost: usize,
     partial: Option<Partial>,
+    arena: Arena,
     unread_bytes: usize,
     messages: usize,
     max_message: usize,
@@ -69,6 +70,7 @@ impl Inbox {
             offered: VecDeque::new(),
             offered_cost: 0,
             partial: None,
+            arena: Arena::default(),
             unread_bytes: 0,
             messages: 0,
             max_message,
@@ -138,15 +140,17 @@ impl Inbox {
     #[inline]
     pub fn push(&mut self, kind: Kind, payload: impl Payload) -> Result<(), Fault> {
         let bytes = payload.as_ref();
-        let (entry, messages) = match (kind, self.partial.take()) {
+        match (kind, self.partial.take()) {
             (Kind::Whole, None) => {
                 self.check_length(bytes.len())?;
-                (Entry::Message(payload.into_bytes()), 1)
+                let message = match bytes.len() <= Arena::LONGEST {
+                    true => self.arena.copy(bytes),
+                    false => payload.into_bytes(),
+                };
+                self.store(Entry::Message(message), 1);
+                Ok(())
             }
-            (Kind::Packed, None) => {
-                let messages = self.count_packed(bytes)?;
-                (Entry::Packed(payload.into_bytes()), messages)
-            }
+            (Kind::Packed, None) => self.push_packed(bytes),
             (Kind::Offer, None) => {
                 let offer = Offer::decode(bytes)?;
                 self.check_length(offer.length)?;
@@ -156,27 +160,25 @@ impl Inbox {
                     entries: Vec::new(),
                     messages: 0,
                 });
-                return Ok(());
+                Ok(())
             }
             (Kind::First, None) => {
                 let (length, start) = (bytes.split_first_chunk::<LENGTH_PREFIX>())
                     .ok_or(Fault::Violation("a first frame without a length"))?;
                 let length = u32::from_be_bytes(*length) as usize;
                 self.check_length(length)?;
-                return self.extend(
+                self.extend(
                     Partial {
                         bytes: recycler::take(length),
                         length,
                     },
                     start,
-                );
+                )
             }
-            (Kind::More, Some(partial)) => return self.extend(partial, bytes),
-            (_, Some(_)) => return Err(Fault::Violation("a new message inside another")),
-            (_, None) => return Err(Fault::Violation("the rest of a message that never began")),
-        };
-        self.store(entry, messages);
-        Ok(())
+            (Kind::More, Some(partial)) => self.extend(partial, bytes),
+            (_, Some(_)) => Err(Fault::Violation("a new message inside another")),
+            (_, None) => Err(Fault::Violation("the rest of a message that never began")),
+        }
     }
 
     #[inline]
@@ -198,6 +200,13 @@ impl Inbox {
 
     pub fn clear(&mut self) {
         *self = Self::new(self.max_message);
+    }
+
+    /// Frees what is kept only for speed.
+    pub fn shrink(&mut self) {
+        self.arena = Arena::default();
+        self.entries.shrink_to_fit();
+        self.offered.shrink_to_fit();
     }
 
     /// Frees the messages that will never be whole, and those behind them.
@@ -247,18 +256,86 @@ impl Inbox {
         }
     }
 
-    fn count_packed(&self, mut frame: &[u8]) -> Result<usize, Fault> {
-        const RAGGED: Fault = Fault::Violation("a packed frame whose lengths do not add up");
-        let mut messages = 0;
+    /// Cuts the frame into runs that fit a chunk, so that a message which is kept holds no more.
+    fn push_packed(&mut self, mut frame: &[u8]) -> Result<(), Fault> {
         loop {
-            messages += 1;
-            let (length, rest) = frame.split_first_chunk::<PACKED_PREFIX>().ok_or(RAGGED)?;
+            let (length, messages) = self.measure_run(frame)?;
+            let (run, rest) = frame.split_at(length);
+            let entry = match messages {
+                1 => Entry::Message(self.arena.copy(&run[PACKED_PREFIX..])),
+                _ => Entry::Packed(self.arena.copy(run)),
+            };
+            self.store(entry, messages);
+            if rest.is_empty() {
+                return Ok(());
+            }
+            frame = rest;
+        }
+    }
+
+    /// The bytes and the number of the first messages that fit a chunk, or else of the first.
+    fn measure_run(&self, frame: &[u8]) -> Result<(usize, usize), Fault> {
+        const RAGGED: Fault = Fault::Violation("a packed frame whose lengths do not add up");
+        let (mut end, mut messages) = (0, 0);
+        loop {
+            let (length, rest) =
+                (frame[end..].split_first_chunk::<PACKED_PREFIX>()).ok_or(RAGGED)?;
             let length = usize::from(u16::from_be_bytes(*length));
             self.check_length(length)?;
-            frame = rest.get(length..).ok_or(RAGGED)?;
-            if frame.is_empty() {
-                return Ok(messages);
+            let next = frame.len() - rest.get(length..).ok_or(RAGGED)?.len();
+            if next > CHUNK && messages > 0 {
+                return Ok((end, messages));
             }
+            (end, messages) = (next, messages + 1);
+            if end == frame.len() {
+                return Ok((end, messages));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use bytes::{BufMut, BytesMut};
+
+    /// Whether a message that is the last of its allocation holds more than `bytes`.
+    fn holds_more_than(message: Bytes, bytes: usize) -> bool {
+        let mut memory: BytesMut = message.try_into_mut().unwrap();
+        memory.clear();
+        memory.try_reclaim(bytes + 1)
+    }
+
+    #[test]
+    fn a_kept_message_holds_a_chunk_or_twice_its_size() {
+        let lengths = [
+            16, 16_000, 16, 4094, 4095, 4097, 1, 8000, 2049, 16, 30_000, 5000,
+        ];
+        let messages = Vec::from_iter(
+            (0..)
+                .zip(lengths.repeat(3))
+                .map(|(byte, length)| vec![byte; length]),
+        );
+        let mut packed = Vec::new();
+        for message in &messages {
+            packed.put_u16(message.len() as u16);
+            packed.put_slice(message);
+        }
+        for kept in 0..2 * messages.len() {
+            let mut inbox = Inbox::new(usize::MAX);
+            inbox.push(Kind::Packed, &packed[..]).unwrap();
+            let mut held = None;
+            for (index, message) in messages.iter().chain(&messages).enumerate() {
+                if index >= messages.len() {
+                    inbox.push(Kind::Whole, &message[..]).unwrap();
+                }
+                let received = inbox.pop().unwrap();
+                assert_eq!(received, message);
+                held = held.or((index == kept).then_some(received));
+            }
+            drop(inbox);
+            let (length, held) = held.map(|held| (held.len(), held)).unwrap();
+            assert!(!holds_more_than(held, CHUNK.max(2 * length)), "{kept}");
         }
     }
 }

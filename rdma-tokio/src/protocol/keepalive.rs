@@ -52,11 +52,16 @@ impl Keepalive {
             false => self.silent_looks.saturating_add(1),
         };
         match (self.silent_looks, self.empty_reads || self.peers.is_some()) {
-            (1, false) => self.pings_due = PINGS,
+            (1, false) => self.ping(),
             (1, true) | (2, false) => self.probe_is_due = true,
             _ => {}
         }
         self.silent_looks < 3
+    }
+
+    /// Has the peer's runtime send a frame.
+    pub fn ping(&mut self) {
+        self.pings_due = PINGS;
     }
 
     pub fn is_suspicious(&self) -> bool {

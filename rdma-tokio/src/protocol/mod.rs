@@ -1,6 +1,7 @@
 //! The wire protocol as state machines, with no I/O and no clock.
 #![forbid(unsafe_code)]
 
+mod arena;
 mod credits;
 #[cfg(feature = "__fuzzing")]
 pub mod fuzzing;

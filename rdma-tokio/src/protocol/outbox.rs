@@ -211,6 +211,13 @@ impl Outbox {
         lifted > 0
     }
 
+    /// Frees the room that is not in use.
+    pub fn shrink(&mut self) {
+        self.queue.shrink_to_fit();
+        self.lent.shrink_to_fit();
+        self.spent.shrink_to_fit();
+    }
+
     /// Gives up what has not been sent.
     pub fn clear(&mut self) {
         if self.is_lent {

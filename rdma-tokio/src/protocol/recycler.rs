@@ -31,6 +31,10 @@ pub(crate) fn freeze(message: Vec<u8>) -> Bytes {
     }
 }
 
+pub(crate) fn clear() {
+    let _spare = std::mem::take(&mut *SPARE.lock());
+}
+
 struct Recycled(Vec<u8>);
 
 impl AsRef<[u8]> for Recycled {

@@ -2,6 +2,7 @@
 
 mod application;
 mod due;
+mod rest;
 #[cfg(test)]
 mod tests;
 mod transmit;
@@ -91,6 +92,7 @@ pub(crate) struct Session<H> {
     offers: Outstanding<H>,
     /// The offers of the peer's that have been read and not answered.
     taken_due: u32,
+    takes_recalls: bool,
     pub transfers: Transfers,
     keepalive: Keepalive,
     pub stats: Stats,
@@ -138,6 +140,7 @@ impl<H> Session<H> {
                 .then_some(frame.max(offers::LONGEST_UNOFFERED)),
             offers: Outstanding::new(),
             taken_due: 0,
+            takes_recalls: terms.features.contains(Features::RECALLS),
             transfers: Transfers::default(),
             keepalive: Keepalive::new(tuning.empty_reads, tuning.probe_byte),
             stats: Stats::default(),
@@ -179,7 +182,11 @@ impl<H> Session<H> {
         self.credits.update(grant)?;
         if !kind.carries_data() {
             self.window.consume_control()?;
+            self.go_on_shrinking(blocked && kind == Kind::Credit);
             return self.handle_control(kind, payload.as_ref());
+        }
+        if length == 0 && kind == Kind::Packed && self.takes_recalls {
+            return self.handle_returned_credit();
         }
         if self.end_ack != Signal::Unwanted {
             return Err(Fault::Violation("data after its end of stream"));

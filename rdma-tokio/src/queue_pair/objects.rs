@@ -119,6 +119,6 @@ impl Drop for QueuePair {
         if let Some(monitor) = &self.monitor {
             monitor.end(was_destroyed);
         }
-        self.adapter.pool.trim();
+        self.adapter.pool.trim_soon();
     }
 }

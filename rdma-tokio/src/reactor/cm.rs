@@ -6,7 +6,7 @@ use futures::{StreamExt, channel::mpsc};
 use parking_lot::Mutex;
 use rdma_core::{CmChannel, CmEventKind, CmId, Offer, Provider};
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Weak},
     task::{Context, Poll},
 };
@@ -31,7 +31,7 @@ pub(crate) struct CmRouter {
     channel: CmChannel,
     /// The private data with which a request is rejected that its listener has no room for.
     busy: Vec<u8>,
-    routes: Mutex<Result<HashMap<u64, Route>>>,
+    routes: Mutex<Result<BTreeMap<u64, Route>>>,
     _stop: DropGuard,
 }
 
@@ -40,7 +40,7 @@ impl CmRouter {
         let channel = CmChannel::new(provider)?;
         let source = source::register(runtime, channel.clone())?;
         let stop = CancellationToken::new();
-        let routes = Mutex::new(Ok(HashMap::new()));
+        let routes = Mutex::new(Ok(BTreeMap::new()));
         let router = Arc::new(Self {
             channel,
             busy,

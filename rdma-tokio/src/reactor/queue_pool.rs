@@ -10,6 +10,10 @@ use tokio::runtime::Handle;
 
 /// With this many owners on every queue, a worker that has no queue yet gets one.
 const OWNERS_BEFORE_SPREADING: u32 = 4;
+/// Beyond this many queues, new ones may be [`GROWTH`] times as large. Each takes descriptors, of
+/// which a process has 1,024 unless it asks for more.
+const QUEUES_BEFORE_GROWING: usize = 32;
+const GROWTH: u32 = 8;
 /// What an adapter such as mlx5 pins for each entry, with the entries rounded up to a power of two.
 const PINNED_PER_ENTRY: u64 = 64;
 
@@ -19,6 +23,7 @@ pub(crate) struct QueueSettings {
     pub entries: u32,
     /// The most owners that share one.
     pub owners: u32,
+    pub may_grow: bool,
     pub wait_mode: WaitMode,
     pub spin_time: Duration,
 }
@@ -29,6 +34,7 @@ struct OpenQueue {
     entries: u32,
     reserved: u32,
     owners: u32,
+    owner_limit: u32,
     /// Only owners that are reserved beside one of its own may join.
     is_dedicated: bool,
 }
@@ -139,11 +145,10 @@ impl QueuePool {
     }
 
     fn share(&self, entries: u32, may_spread: bool) -> Option<Arc<SharedCq>> {
-        let owner_limit = self.settings.owners.min(SharedCq::MAX_OWNERS);
         let mut queues = self.queues.lock();
         let has_room = |open: &&mut OpenQueue| {
             !open.is_dedicated
-                && open.has_room(entries, owner_limit)
+                && open.has_room(entries, open.owner_limit)
                 && open.queue.failure().is_none()
         };
         let emptiest = queues
@@ -160,7 +165,13 @@ impl QueuePool {
     fn open(&self, reserved: u32, is_dedicated: bool) -> Result<Arc<SharedCq>> {
         let attributes = self.device.attributes();
         let extra = if is_dedicated { reserved } else { 0 };
-        let usual = self.entries_per_queue().saturating_add(extra);
+        let is_crowded = self.queues.lock().open.len() >= QUEUES_BEFORE_GROWING;
+        let scale = if self.settings.may_grow && is_crowded && !is_dedicated {
+            GROWTH
+        } else {
+            1
+        };
+        let usual = (self.entries_per_queue().saturating_mul(scale)).saturating_add(extra);
         let mut entries = usual.min(attributes.max_cq_entries).max(reserved);
         if entries > attributes.max_cq_entries {
             return Err(Error::invalid(format!(
@@ -207,6 +218,7 @@ impl QueuePool {
             entries,
             reserved,
             owners: 1,
+            owner_limit: (self.settings.owners.saturating_mul(scale)).min(SharedCq::MAX_OWNERS),
             is_dedicated,
         });
         Ok(queue)

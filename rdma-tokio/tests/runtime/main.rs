@@ -23,6 +23,7 @@ mod lifecycle;
 mod link;
 mod listening;
 mod lists;
+mod memory;
 mod messages;
 mod negotiation;
 mod observing;

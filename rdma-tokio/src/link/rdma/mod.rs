@@ -14,7 +14,7 @@ pub(super) use sink::{Sink, Sinks, expose_sinks};
 use crate::{
     Result,
     adapter::Adapter,
-    memory::SizeClass,
+    memory::{Lease, SizeClass},
     protocol::{Fault, Leftover, Size, Terms, sizing},
     queue_pair::{RECEIVE_TAG, Status},
     reactor::{Slot, tag_of},
@@ -112,6 +112,24 @@ impl Rdma {
         let _ = self.pull.finish(session);
         self.pull.abandon(session);
         self.sends.stop_waiting();
+    }
+
+    /// If shrinking the window would free anything: the buffers that it needs, and how many.
+    pub fn needs_to_shrink(&self, session: &Session) -> Option<(Arc<SizeClass>, usize)> {
+        let count = self.receives.replacements_to_shrink(session)?;
+        Some((self.sends.adapter.class(Size::Small), count))
+    }
+
+    pub fn shrink_window(&mut self, session: &mut Session, replacements: Vec<Lease>) {
+        self.receives.shrink(session, replacements);
+    }
+
+    /// Gives back the pages of the buffers that hold nothing, on a device that does not pin them.
+    pub fn discard_buffers(&mut self, session: &Session, status: &Status) {
+        if let Some(target) = Target::of(status) {
+            let own = self.sends.idle_buffer(session.retired());
+            self.receives.discard(own, target);
+        }
     }
 
     /// The bytes of the receive buffers.

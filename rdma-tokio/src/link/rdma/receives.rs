@@ -3,14 +3,13 @@
 use super::{Session, SizeClasses, Target};
 use crate::{
     Result,
-    link::arena::Arena,
-    memory::Lease,
+    memory::{Lease, SizeClass},
     protocol::{Fault, HEADER_LENGTH, Kind, Payload, Size, Terms, sizing},
     queue_pair::RECEIVE_TAG,
 };
 use bytes::Bytes;
 use rdma_core::{Completion, ReceiveRequest, Segment};
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 const LONGEST_CHAIN: usize = 16;
 
@@ -28,11 +27,14 @@ pub(super) struct Receives {
     posted: VecDeque<Lease>,
     /// Emptied buffers are kept until they are reposted, so that reposting never needs the pool.
     spare: Vec<Lease>,
+    /// Small buffers that take the place of those that are emptied, while the window shrinks.
+    replacements: Vec<Lease>,
     /// For the first of `posted`, which the device has filled.
     arrivals: VecDeque<Arrival>,
     undelivered_bytes: usize,
     delivered: u32,
-    arena: Arena,
+    /// The receives that the handshake implies.
+    initial: u32,
     buffer_size: u32,
     immediate: bool,
 }
@@ -45,11 +47,12 @@ impl Receives {
             spare: (0..initial)
                 .map(|_| classes.small.take())
                 .collect::<Result<_>>()?,
+            replacements: Vec::new(),
+            initial,
             posted: VecDeque::new(),
             arrivals: VecDeque::new(),
             undelivered_bytes: 0,
             delivered: 0,
-            arena: Arena::default(),
             buffer_size: terms.buffer_size,
             immediate: terms.has_immediate_data(),
             classes,
@@ -132,7 +135,7 @@ impl Receives {
         let header = header.ok_or(Fault::Violation("a frame without a header"))?;
         let (range, filled) = (start..frame.len(), frame.as_ptr());
         let payload = Arrived {
-            receives: self,
+            large: &self.classes.large,
             buffer: &mut buffer,
             range: range.clone(),
         };
@@ -163,11 +166,54 @@ impl Receives {
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.posted.iter().chain(&self.spare).map(Lease::size).sum()
+        self.buffers()
+            .chain(&self.replacements)
+            .map(Lease::size)
+            .sum()
+    }
+
+    fn buffers(&self) -> impl Iterator<Item = &Lease> {
+        self.posted.iter().chain(&self.spare)
+    }
+
+    /// If shrinking the window would free anything, the small buffers that it needs for that.
+    pub fn replacements_to_shrink(&self, session: &Session) -> Option<usize> {
+        let (held, small) = (self.buffers().count(), self.classes.small.buffer_bytes());
+        let left = match session.can_recall() {
+            true => self.initial as usize,
+            false => self.posted.len().max(self.initial as usize),
+        };
+        (held > left || self.buffers().any(|buffer| buffer.size() > small))
+            .then(|| left.saturating_sub(self.replacements.len()))
+    }
+
+    /// New buffers lie close together, so the blocks that the old ones were spread over come free.
+    pub fn shrink(&mut self, session: &mut Session, replacements: Vec<Lease>) {
+        session.shrink_window();
+        self.replacements.extend(replacements);
+        let unposted = self
+            .replacements
+            .len()
+            .saturating_sub(session.vacant_receives());
+        self.spare = self.replacements.split_off(unposted);
+    }
+
+    /// Gives back the pages of the buffers, and of one `other`, where the device allows that.
+    pub fn discard<'a>(&'a mut self, other: Option<&'a mut Lease>, target: Target<'_>) {
+        self.replacements = Vec::new();
+        self.posted.shrink_to_fit();
+        self.spare.shrink_to_fit();
+        let posted = self.posted.len();
+        let mut all: Vec<_> =
+            (self.posted.iter_mut().chain(&mut self.spare).chain(other)).collect();
+        (target.queue_pair).while_unfilled(posted, || Lease::discard(&mut all));
     }
 
     #[inline]
     fn find(&mut self, size: Size) -> Option<Lease> {
+        if !self.replacements.is_empty() && size == Size::Small {
+            return self.replacements.pop();
+        }
         let class = self.classes.of(size);
         match self
             .spare
@@ -223,7 +269,7 @@ impl Receives {
 
 /// A frame's payload in its receive buffer.
 struct Arrived<'a> {
-    receives: &'a mut Receives,
+    large: &'a Arc<SizeClass>,
     buffer: &'a mut Lease,
     range: Range<usize>,
 }
@@ -239,16 +285,13 @@ impl Payload for Arrived<'_> {
     #[inline]
     fn into_bytes(self) -> Bytes {
         let Self {
-            receives,
+            large,
             buffer,
             range,
         } = self;
-        if range.len() <= Arena::LONGEST {
-            return receives.arena.copy(&buffer.bytes()[range]);
-        }
         // With a replacement in hand, keeping every message stalls nothing.
         if range.len() >= buffer.size() / 2
-            && let Some(replacement) = receives.classes.large.try_take()
+            && let Some(replacement) = large.try_take()
         {
             return std::mem::replace(buffer, replacement).freeze(range);
         }

@@ -124,6 +124,14 @@ impl Sends {
         }
     }
 
+    /// The link's own buffer, if the device is done with it.
+    pub fn idle_buffer(&mut self, retired: u64) -> Option<&mut Lease> {
+        match &mut self.reserve {
+            Reserve::Own(buffer, busy_below) if *busy_below <= retired => Some(buffer),
+            _ => None,
+        }
+    }
+
     /// With the global send queue, nothing is sent without one.
     #[inline]
     fn permit(&mut self) -> Result<Option<SendPermit>, Shortage> {

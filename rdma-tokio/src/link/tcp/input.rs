@@ -54,6 +54,12 @@ impl Input {
         Ok(length)
     }
 
+    pub fn shrink(&mut self) {
+        self.buffer.drain(..std::mem::take(&mut self.consumed));
+        self.buffer.shrink_to_fit();
+        self.room = SHORTEST_READ;
+    }
+
     fn make_room(&mut self) {
         self.buffer.drain(..std::mem::take(&mut self.consumed));
         if self.room == 0 || self.short_reads == SHORT_BEFORE_SHRINKING {

@@ -13,17 +13,16 @@ mod task;
 pub(crate) use greeting::{Greeted, Stream};
 pub(super) use table::{Entry, Table};
 
-use super::{arena::Arena, rdma::Session};
+use super::rdma::Session;
 use crate::{
     Error, Result,
     protocol::{
-        Fault, Leftover, Payload, Size, Terms,
+        Fault, Leftover, Size, Terms,
         record::{Kind, Record},
         sizing,
     },
     queue_pair::{Status, peer_gone},
 };
-use bytes::Bytes;
 use input::Input;
 use output::Output;
 use std::{io, sync::Arc};
@@ -34,7 +33,6 @@ pub(super) struct Tcp {
     table: Arc<Table>,
     input: Input,
     output: Output,
-    arena: Arena,
     buffer_size: u32,
     /// Why writing has failed. What has arrived is still read, up to the end that must follow.
     broken: Option<Error>,
@@ -48,7 +46,6 @@ impl Tcp {
             table,
             input: Input::default(),
             output: Output::new(reads, reads + terms.recv_depth),
-            arena: Arena::default(),
             buffer_size: terms.buffer_size,
             broken: None,
         }
@@ -79,7 +76,7 @@ impl Tcp {
             session.stats.copied_bytes += payload.len() as u64;
             match head.kind {
                 Kind::Frame(header) => {
-                    session.handle_frame(header, Arrived(payload, &mut self.arena))?;
+                    session.handle_frame(header, payload)?;
                 }
                 Kind::Request(..) if !session.is_ready() => {
                     return Err(Fault::Violation("a request ahead of the ready frame").into());
@@ -138,6 +135,12 @@ impl Tcp {
         }
     }
 
+    /// Frees the buffers that traffic has grown.
+    pub fn shrink(&mut self) {
+        self.input.shrink();
+        self.output.shrink();
+    }
+
     /// Says whether the socket has just become full, which the task must learn of.
     fn flush(&mut self) -> bool {
         let is_full = match self.output.flush(&self.socket.stream) {
@@ -149,24 +152,6 @@ impl Tcp {
             }
         };
         self.socket.set_full(is_full)
-    }
-}
-
-/// A frame's payload in the input buffer.
-struct Arrived<'a>(&'a [u8], &'a mut Arena);
-
-impl AsRef<[u8]> for Arrived<'_> {
-    fn as_ref(&self) -> &[u8] {
-        self.0
-    }
-}
-
-impl Payload for Arrived<'_> {
-    fn into_bytes(self) -> Bytes {
-        match self.0.len() <= Arena::LONGEST {
-            true => self.1.copy(self.0),
-            false => Bytes::copy_from_slice(self.0),
-        }
     }
 }
 

@@ -68,6 +68,12 @@ impl Output {
         }
     }
 
+    /// Frees the room that is not in use.
+    pub fn shrink(&mut self) {
+        self.buffer = BytesMut::from(&self.buffer[..]);
+        self.chunks.shrink_to_fit();
+    }
+
     #[inline]
     fn copy(&mut self, fill: impl FnOnce(&mut BytesMut)) {
         let before = self.buffer.len();

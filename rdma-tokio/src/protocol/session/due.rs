@@ -52,7 +52,7 @@ impl<H> Session<H> {
         sizing::capacity(self.credits.next_size(), self.buffer_size)
     }
 
-    /// The next control frame.
+    /// The next control frame, or an empty `Packed` that gives a data credit back.
     ///
     /// The last credit is spent only on a frame that returns two, so both ends cannot run dry; and
     /// a frame that only returns control credit returns at least two, so such frames die out.
@@ -73,6 +73,8 @@ impl<H> Session<H> {
             Kind::EndAck
         } else if self.end == Signal::Due && has_sent_all() && !self.peer_stopped {
             Kind::End
+        } else if self.credits.is_recalled() {
+            Kind::Packed
         } else {
             let is_due =
                 returns_control || self.window.update_is_due() || self.keepalive.pings_due > 0;

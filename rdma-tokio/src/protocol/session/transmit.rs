@@ -221,7 +221,10 @@ impl<W: Wire> Turn<'_, W> {
             _ => {}
         }
         session.keepalive.pings_due = session.keepalive.pings_due.saturating_sub(1);
-        session.credits.spend_control();
+        match kind {
+            Kind::Packed => session.credits.give_back(),
+            _ => session.credits.spend_control(),
+        }
         session.window.announce();
         session.stats.control_requests += 1;
         let grant = match kind {
@@ -230,7 +233,7 @@ impl<W: Wire> Turn<'_, W> {
         };
         let header = Header {
             kind,
-            blocked: false,
+            blocked: kind == Kind::Credit && session.is_recalling(),
             grant,
         };
         let body = if kind == Kind::Target {

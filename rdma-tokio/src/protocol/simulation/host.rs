@@ -123,6 +123,27 @@ impl Host {
         handled.expect("an honest peer breaks no rule");
     }
 
+    pub fn shrink_window(&mut self) {
+        self.wire.seen.shrunk_receives += self.receives.len() as u64;
+        self.session.shrink_window();
+        self.transmit(false);
+    }
+
+    /// Checks what is left after a shrinking that nothing has disturbed.
+    pub fn check_shrunk(&mut self, plan: &Plan) {
+        let initial = sizing::receive_slots(sizing::initial_window(plan.terms.recv_depth));
+        if self.session.can_recall() {
+            assert!(
+                self.receives.len() <= initial as usize,
+                "{:?}",
+                self.receives
+            );
+        }
+        if self.wire.pool.small == 8 {
+            assert!(!self.receives.contains(&Size::Large), "{:?}", self.receives);
+        }
+    }
+
     pub fn take_message(&mut self) -> Option<Bytes> {
         let message = self.session.take_message()?;
         if self.pulling.is_none() && self.session.next_offer().is_some() {
@@ -392,6 +413,9 @@ impl Wire for SimulatedWire {
 
     fn stage_control(&mut self, sequence: u64, header: u32, body: &[u8]) {
         self.seen.control_frames += 1;
+        if Kind::of(header) == Some(Kind::Packed) {
+            self.seen.note("a credit that was given back");
+        }
         self.stage(
             sequence,
             None,

@@ -22,6 +22,7 @@ struct Seen {
     data_frames: u64,
     control_frames: u64,
     offers: u64,
+    shrunk_receives: u64,
     situations: BTreeSet<&'static str>,
 }
 
@@ -64,6 +65,21 @@ impl Simulation {
             self.ends[end].paused = false;
         }
         self.run_until_at_rest();
+        if self.ends.iter().all(Program::is_open) {
+            self.shrink(first);
+        }
+    }
+
+    /// One end shrinks its window, and perhaps the other at the same time.
+    fn shrink(&mut self, first: usize) {
+        let ends = &[first, 1 - first][..self.rng.usize(1..=2)];
+        self.ends.iter_mut().for_each(Program::stop_shrinking);
+        ends.iter()
+            .for_each(|&end| self.ends[end].host.shrink_window());
+        self.run_until_at_rest();
+        for &end in ends {
+            self.ends[end].host.check_shrunk(&self.scenario.plans[end]);
+        }
     }
 
     /// Each action happens a random delay after it becomes possible.
@@ -98,13 +114,15 @@ impl Simulation {
     }
 
     /// A data frame earns at most a credit for itself and one for the window's growth, an offer earns
-    /// its answer too, there are seven signals, and each control frame earns half of another. So an idle connection is silent.
+    /// its answer too, there are seven signals, a shrinking costs three frames for each receive, and
+    /// each control frame earns half of another. So an idle connection is silent.
     fn check_chatter(&self) {
         let [first, second] = self.ends.each_ref().map(|end| &end.host.wire.seen);
         let data = first.data_frames + second.data_frames;
         let control = first.control_frames + second.control_frames;
+        let shrinking = 3 * (first.shrunk_receives + second.shrunk_receives);
         assert!(
-            control <= 2 * (2 * data + first.offers + second.offers + 7),
+            control <= 2 * (2 * data + first.offers + second.offers + 7 + shrinking),
             "{control} control frames for {data} with data"
         );
     }
@@ -153,6 +171,7 @@ fn two_sessions_keep_their_promises() {
         "a cancelled transfer",
         "a counter that wrapped",
         "a credit stall",
+        "a credit that was given back",
         "a large frame",
         "a message behind a WRITE",
         "a message in pieces",

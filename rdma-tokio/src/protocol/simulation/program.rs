@@ -41,12 +41,15 @@ pub(super) struct Program {
     dropped: bool,
     deferred: bool,
     one_sided: u32,
+    /// How often the window may yet be shrunk in the middle of things.
+    shrinks: u32,
     transfers: Vec<(TransferId, usize)>,
 }
 
 impl Program {
-    pub fn new(host: Host, plan: &Plan, rng: Rng) -> Self {
+    pub fn new(host: Host, plan: &Plan, mut rng: Rng) -> Self {
         Self {
+            shrinks: rng.u32(..3),
             host,
             paused: plan.pauses_after.is_some(),
             plan: plan.clone(),
@@ -116,7 +119,13 @@ impl Program {
                 self.deferred = false;
                 self.host.transmit(false);
             }
-            Action::Poll => self.host.poll(self.rng.usize(1..=32)),
+            Action::Poll => {
+                self.host.poll(self.rng.usize(1..=32));
+                if self.shrinks > 0 && self.is_open() && self.rng.u8(..32) == 0 {
+                    self.shrinks -= 1;
+                    self.host.shrink_window();
+                }
+            }
             Action::Deliver => self.host.wire.device.deliver(&mut peer.host.wire.device),
             Action::Complete => self.host.wire.device.complete(),
             Action::Disconnect if self.host.session.is_finished() => {
@@ -130,6 +139,14 @@ impl Program {
             assert!(is_open, "an offer was withdrawn while it was read");
         }
         self.check_buffering(peer);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.host.session.is_ready() && !self.dropped && !self.host.failed
+    }
+
+    pub fn stop_shrinking(&mut self) {
+        self.shrinks = 0;
     }
 
     fn transfer(&mut self) {

@@ -39,7 +39,7 @@ impl Action {
 /// The chances, in eighths, that the pool has a buffer of each size.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pool {
-    small: u8,
+    pub small: u8,
     large: u8,
 }
 
@@ -90,6 +90,7 @@ impl Scenario {
         let immediate = rng.bool();
         let mut features = Features::empty();
         features.set(Features::IMMEDIATE_DATA, immediate);
+        features.set(Features::RECALLS, rng.bool());
         features.set(Features::OFFERS, immediate && rng.bool());
         let buffer_size = pick(rng, &[256, 257, 1000, 4096, 4097, 9000, 20_000, 70_000]);
         let [first, second] = [(); 2].map(|()| {
