@@ -111,6 +111,11 @@ impl Adapter {
         self.domain.device()
     }
 
+    /// Whether its verbs are only short calls within this process.
+    pub fn is_quick(&self) -> bool {
+        self.device().attributes().registers_quickly && !self.has_failed()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.is_lost.load(Ordering::Relaxed)
     }

@@ -39,7 +39,9 @@ pub(crate) async fn connect(
         check_user_data(data, MAX_CONNECT_DATA)?;
         let mut pause = FIRST_RETRY;
         loop {
-            match attempt(resources, source, destination, data).await? {
+            // Boxed once it has its turn, so that those who wait are small.
+            let call = async { Box::pin(attempt(resources, source, destination, data)).await };
+            match resources.calls.in_turn(destination, call).await? {
                 Some(connection) => return Ok(connection),
                 None => was_busy = true,
             }
@@ -189,14 +191,15 @@ async fn ask_on_path(
     data: &[u8],
 ) -> Answer {
     let device = path.adapter.device().name().to_owned();
-    let (owner, data) = (resources.clone(), data.to_vec());
+    let blocking = resources.blocking_on(|own| own.name() == device);
+    let (counters, guards, data) = (resources.counters.clone(), blocking.clone(), data.to_vec());
     let request = move || {
-        let handshake = Handshake::new(path.into_inner(), None, owner.counters.clone());
+        let handshake = Handshake::new(path.into_inner(), None, counters);
         let handshake = handshake.map_err(|failed| failed.0)?;
         handshake.request(&data)?;
-        Ok(owner.blocking.guard(handshake))
+        Ok(guards.guard(handshake))
     };
-    let mut handshake = match resources.blocking.run(request).await {
+    let mut handshake = match blocking.run(request).await {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
             return refused(Rejection::NoListener, &device);
         }
@@ -210,7 +213,7 @@ async fn ask_on_path(
     let (peer, peer_data) = Terms::decode(&offer.private_data)?;
     let peer_data = Bytes::copy_from_slice(peer_data);
     let establish = move || handshake.establish(&peer, peer_data).map(|()| handshake);
-    let handshake = resources.blocking.run(establish).await?;
+    let handshake = blocking.run(establish).await?;
     Ok(Some(Agreed::Rdma(handshake)))
 }
 

@@ -1,6 +1,7 @@
 //! The connection manager: finding a path, listening, and both sides of the handshake.
 
 mod bind;
+mod calls;
 mod connect;
 mod listener;
 mod path;

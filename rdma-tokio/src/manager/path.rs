@@ -44,11 +44,11 @@ pub(crate) async fn find_path(
             providers_toward(&owner, destination.ip())?,
         ))
     };
-    let (source, destination, providers) = resources.blocking.run(choose).await?;
+    let (source, destination, providers) = resources.blocking_on(|_| true).run(choose).await?;
     let mut failure = unreachable("no device reaches the address");
     for provider in providers {
         match find_on(resources, &provider, source, destination).await {
-            Ok(path) => return path_with_route(path).await,
+            Ok(path) => return path_with_route(resources, path).await,
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => failure = error,
             Err(error) => return Err(error),
         }
@@ -64,7 +64,11 @@ pub(super) async fn find_from(
     destination: SocketAddr,
 ) -> Result<DropInBackground<Path>> {
     let source = Some(beside(source, destination));
-    path_with_route(resolve(resources, provider, source, destination).await?).await
+    path_with_route(
+        resources,
+        resolve(resources, provider, source, destination).await?,
+    )
+    .await
 }
 
 /// At least one. It can block.
@@ -119,13 +123,14 @@ async fn resolve(
     source: Option<SocketAddr>,
     destination: SocketAddr,
 ) -> Result<DropInBackground<Path>> {
+    let blocking = resources.blocking_on(|own| own.provider().name() == provider.name());
     let (owner, provider) = (resources.clone(), provider.clone());
     let start = move || {
         let (id, events) = owner.router(&provider)?.create_id()?;
         id.resolve_address(source, destination, owner.config.connect_timeout)?;
         Ok((owner.blocking.guard(id), events))
     };
-    let (id, mut events) = resources.blocking.run(start).await?;
+    let (id, mut events) = blocking.run(start).await?;
     expect(&mut events, |event| {
         matches!(event, CmEventKind::AddressResolved)
     })
@@ -140,11 +145,14 @@ async fn resolve(
             port,
         }))
     };
-    resources.blocking.run(open).await
+    blocking.run(open).await
 }
 
-async fn path_with_route(path: DropInBackground<Path>) -> Result<DropInBackground<Path>> {
-    let blocking = path.adapter.blocking.clone();
+async fn path_with_route(
+    resources: &Resources,
+    path: DropInBackground<Path>,
+) -> Result<DropInBackground<Path>> {
+    let blocking = resources.blocking_on(|own| own.name() == path.adapter.device().name());
     let start = move || {
         let config = &path.adapter.config;
         path.adapter.active_port(Some(path.port))?;

@@ -341,7 +341,8 @@ impl Request {
             };
             return tcp::open(&resources, greeted).await;
         }
-        let (blocking, data) = (resources.blocking.clone(), data.to_vec());
+        let blocking = resources.blocking_on(|own| own.name() == pending.device);
+        let (guards, data) = (blocking.clone(), data.to_vec());
         let accept = move || {
             let give_up = |id: &CmId, error| {
                 let _ = id.reject(&Refusal::NoResources.encode(&[]));
@@ -361,7 +362,7 @@ impl Request {
             handshake
                 .accept(&data, peer_data, listener)
                 .map_err(|error| give_up(handshake.id(), error))?;
-            Ok(resources.blocking.guard(handshake))
+            Ok(guards.guard(handshake))
         };
         Handshake::open(blocking.run(accept).await?, Role::Acceptor).await
     }

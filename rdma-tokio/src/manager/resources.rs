@@ -1,6 +1,6 @@
 //! What the connections, listeners and raw queue pairs of one endpoint share.
 
-use super::rails::JoinPorts;
+use super::{calls::Calls, rails::JoinPorts};
 use crate::{
     Config, Error, Result, Stats,
     adapter::{Adapter, NamedEvent},
@@ -11,7 +11,7 @@ use crate::{
     reactor::{Blocking, CmRouter},
 };
 use parking_lot::Mutex;
-use rdma_core::Provider;
+use rdma_core::{Device, Provider};
 use std::{
     collections::{BTreeMap, HashMap},
     io,
@@ -50,6 +50,7 @@ pub(crate) struct Resources {
     /// Cancelled when the endpoint shuts down.
     pub stop: CancellationToken,
     pub(super) join_ports: JoinPorts,
+    pub(super) calls: Calls,
     bindings: Mutex<Vec<Weak<Binding>>>,
     /// Held while a shutdown releases the devices.
     releasing: Mutex<()>,
@@ -70,6 +71,7 @@ impl Resources {
             events: broadcast::Sender::new(UNREAD_DEVICE_EVENTS),
             stop: CancellationToken::new(),
             join_ports: JoinPorts::default(),
+            calls: Calls::default(),
             bindings: Mutex::default(),
             releasing: Mutex::default(),
             providers: OnceLock::new(),
@@ -133,6 +135,17 @@ impl Resources {
     /// The devices that have been opened.
     pub fn adapters(&self) -> Vec<Arc<Adapter>> {
         self.adapters.lock().values().cloned().collect()
+    }
+
+    /// How to run the verbs of a handshake on a device that `may_be_used`: in place, if some are open
+    /// already and all of those are quick.
+    pub fn blocking_on(&self, may_be_used: impl Fn(&Device) -> bool) -> Blocking {
+        let adapters = self.adapters.lock();
+        let used = adapters.values().filter(|own| may_be_used(own.device()));
+        match used.map(|own| own.is_quick()).min() {
+            Some(true) => self.blocking.in_place(),
+            _ => self.blocking.clone(),
+        }
     }
 
     /// Opens a device at its first use, and again after it has failed. It can block.

@@ -22,14 +22,23 @@ const LONGEST_TURN: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub(crate) struct Blocking {
     runtime: Handle,
-    turns: Arc<Semaphore>,
+    /// Without them, calls run in place.
+    turns: Option<Arc<Semaphore>>,
 }
 
 impl Blocking {
     pub fn new(runtime: Handle) -> Self {
         Self {
             runtime,
-            turns: Arc::new(Semaphore::new(CONCURRENT_CALLS)),
+            turns: Some(Arc::new(Semaphore::new(CONCURRENT_CALLS))),
+        }
+    }
+
+    /// For verbs that take less time than the way to another thread and back.
+    pub fn in_place(&self) -> Self {
+        Self {
+            runtime: self.runtime.clone(),
+            turns: None,
         }
     }
 
@@ -42,7 +51,10 @@ impl Blocking {
         &self,
         call: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.turns.clone().acquire_owned().await;
+        let Some(turns) = &self.turns else {
+            return call();
+        };
+        let turn = turns.clone().acquire_owned().await;
         let (running, ended) = oneshot::channel::<()>();
         self.runtime.spawn(async move {
             let _turn = turn;
@@ -65,7 +77,7 @@ impl Blocking {
     }
 }
 
-/// Drops its value on a blocking thread, or in place once the runtime is shutting down.
+/// Drops its value in a task of its own, as [`Blocking::run`] would call it, or in place once the runtime is shutting down.
 #[derive(Debug)]
 pub(crate) struct DropInBackground<T: Send + 'static> {
     value: Option<T>,

@@ -95,12 +95,17 @@ async fn burst(session: &Session, messages: usize) -> Result<Vec<Row>> {
     let describe = || {
         let [client, server] = session.kib_each(before, BURSTING)?;
         let pool = session.endpoint.stats().pinned_bytes as f64 / f64::from(1 << 20);
-        anyhow::Ok(format!("{client:.0} and {server:.0} KiB an end; a pool of {pool:.1} MiB"))
+        anyhow::Ok(format!(
+            "{client:.0} and {server:.0} KiB an end; a pool of {pool:.1} MiB"
+        ))
     };
     let what = format!("{BURSTING} connections after {messages} messages of 1 MiB each way");
     let peak = describe()?;
     sleep(REST).await;
-    Ok(vec![(what, peak), (format!("the same, {REST:?} later"), describe()?)])
+    Ok(vec![
+        (what, peak),
+        (format!("the same, {REST:?} later"), describe()?),
+    ])
 }
 
 async fn kept(session: &Session, count: usize) -> Result<Vec<Row>> {
@@ -138,7 +143,10 @@ async fn busy(session: &Session) -> Result<Vec<Row>> {
     Ok(vec![
         (
             format!("round trips of {MANY_BUSY} busy connections, against {FEW_BUSY}"),
-            format!("{many:.1} against {few:.1} thousand a second: {:.2} ×", many / few),
+            format!(
+                "{many:.1} against {few:.1} thousand a second: {:.2} ×",
+                many / few
+            ),
         ),
         (
             format!("the slowest of {} busy connections", counts.len()),
@@ -158,7 +166,12 @@ async fn storm(session: &Session, count: usize) -> Result<Vec<Row>> {
         await_teardown(session).await;
         let (started, server) = (Instant::now(), session.server.address);
         let connect = |endpoint: Endpoint| async move { Ok(endpoint.connect(server).await?) };
-        let _all = join((0..count).map(|_| connect(session.endpoint.clone())).collect()).await?;
+        let _all = join(
+            (0..count)
+                .map(|_| connect(session.endpoint.clone()))
+                .collect(),
+        )
+        .await?;
         anyhow::Ok(started.elapsed().as_secs_f64() * 1e6 / count as f64)
     };
     let fewer = count.div_ceil(20);
@@ -181,7 +194,10 @@ async fn crowding(crowded: &Connection, alone: &Connection) -> Result<Row> {
     let [crowded, alone] = samples.map(median);
     Ok((
         "a round trip beside them, against alone".into(),
-        format!("{crowded:.2} against {alone:.2} µs: {:.2} ×", crowded / alone),
+        format!(
+            "{crowded:.2} against {alone:.2} µs: {:.2} ×",
+            crowded / alone
+        ),
     ))
 }
 
@@ -208,7 +224,10 @@ async fn idle(session: &Session, config: &Config, count: usize) -> Result<Vec<Ro
         (format!("{count} connections, each used once"), memory(new)),
         (format!("the same, {REST:?} later"), memory(rested)),
         (
-            format!("their next {REST:?}, with {} keepalive probes", probes() - probed),
+            format!(
+                "their next {REST:?}, with {} keepalive probes",
+                probes() - probed
+            ),
             format!("{:.2} and {:.2}% of a core", cpu[0], cpu[1]),
         ),
         (
