@@ -169,7 +169,7 @@ async fn path_with_route(
 }
 
 async fn expect(events: &mut CmEvents, wanted: fn(&CmEventKind) -> bool) -> Result<()> {
-    match events.next().await? {
+    match events.next_soon().await? {
         event if wanted(&event) => Ok(()),
         other => Err(unexpected(other)),
     }

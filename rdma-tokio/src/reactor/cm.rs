@@ -32,6 +32,8 @@ pub(crate) struct CmRouter {
     /// The private data with which a request is rejected that its listener has no room for.
     busy: Vec<u8>,
     routes: Mutex<Result<BTreeMap<u64, Route>>>,
+    /// Held from reading an event until it has been routed, which keeps their order.
+    reading: Mutex<()>,
     _stop: DropGuard,
 }
 
@@ -45,20 +47,19 @@ impl CmRouter {
             channel,
             busy,
             routes,
+            reading: Mutex::default(),
             _stop: stop.clone().drop_guard(),
         });
         let task = RouterTask(Arc::downgrade(&router));
         runtime.spawn(stop.run_until_cancelled_owned(async move {
-            loop {
-                let event = source::next_event(&source, CmChannel::next_event).await;
-                let Some(router) = task.0.upgrade() else {
-                    return;
-                };
-                match event {
-                    Ok(event) => router.route(event.id, event.kind),
-                    Err(error) => return router.fail(error),
+            let route_one =
+                |_: &CmChannel| task.0.upgrade().map_or(Ok(Some(())), |own| own.route_one());
+            let error = loop {
+                if let Err(error) = source::next_event(&source, route_one).await {
+                    break error;
                 }
-            }
+            };
+            task.0.upgrade().inspect(|router| router.fail(error));
         }));
         Ok(router)
     }
@@ -90,6 +91,13 @@ impl CmRouter {
             id: id.id(),
             receiver,
         }
+    }
+
+    /// `None` if no event waits.
+    fn route_one(self: &Arc<Self>) -> rdma_core::Result<Option<()>> {
+        let _reading = self.reading.lock();
+        let event = self.channel.next_event()?;
+        Ok(event.map(|event| self.route(event.id, event.kind)))
     }
 
     fn route(self: &Arc<Self>, id: u64, kind: CmEventKind) {
@@ -153,6 +161,14 @@ impl CmEvents {
         let cause = || self.router.routes.lock().as_ref().err().cloned();
         let step = self.receiver.poll_next_unpin(cx);
         step.map(|step| step.ok_or_else(|| cause().unwrap_or_else(Error::runtime_gone)))
+    }
+
+    /// As [`next`](Self::next), for an event that may be in the channel already. That spares it the
+    /// way through the reactor.
+    pub async fn next_soon(&mut self) -> Result<CmEventKind> {
+        // The router's task meets any error too.
+        let _ = self.router.route_one();
+        self.next().await
     }
 
     /// The next event of an id that does not listen.

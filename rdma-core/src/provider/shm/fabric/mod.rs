@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod context;
+mod linger;
 mod link;
 mod node;
 mod service_thread;

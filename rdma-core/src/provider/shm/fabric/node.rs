@@ -1,6 +1,9 @@
 //! One process's presence on the fabric, shared by all of its contexts.
 
-use super::link::{Handler, Link, LinkHandle, QueuePairs};
+use super::{
+    linger::Linger,
+    link::{Handler, Link, LinkHandle, QueuePairs},
+};
 use crate::{
     DeviceEvent, Gid, Route,
     error::invalid,
@@ -28,6 +31,7 @@ pub struct Node {
     /// Random; the second half of the GID.
     pub id: u64,
     pub event_loop: Arc<EventLoop>,
+    pub linger: Arc<Linger>,
     /// Of each context.
     pub device_events: Mutex<Vec<Weak<EventQueue<DeviceEvent>>>>,
     pub queue_pairs: Arc<QueuePairs>,
@@ -47,10 +51,12 @@ pub struct Destination {
 
 impl Node {
     pub fn new(model: &Arc<Model>) -> io::Result<Self> {
+        let event_loop = Arc::new(EventLoop::new()?);
         Ok(Self {
             model: model.clone(),
             id: getrandom::u64()?,
-            event_loop: Arc::new(EventLoop::new()?),
+            linger: Linger::new(&event_loop),
+            event_loop,
             device_events: Mutex::default(),
             queue_pairs: Arc::default(),
             last_number: AtomicU32::new(getrandom::u32()?),

@@ -34,6 +34,7 @@ impl ServiceThread {
 impl Drop for ServiceThread {
     fn drop(&mut self) {
         self.acceptor.close();
+        self.node.linger.stop();
         self.node.event_loop.stop();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();

@@ -12,9 +12,9 @@ use crate::{
     LinkSettings, Peer, QueuePairType,
     error::invalid,
     provider::shm::{
-        cq::DoorbellSlot,
+        cq::{Cq, DoorbellSlot},
         error::{Violation, within},
-        fabric::{Link, Loan, Node, Slabs},
+        fabric::{Link, LinkHandle, Loan, Node, Slabs},
         format::{Attach, Identity, Message, RemoteDoorbell, ResponderState, Rings, SLOTS},
         os::Received,
     },
@@ -132,19 +132,37 @@ impl Qp {
         engine.receives.clear();
         let resources = engine.settings.responder_resources.into();
         // Unmapping is slow, so these are dropped outside the lock.
-        let (path, _wire) = (engine.path.take(), engine.wire.take());
+        let (path, wire) = (engine.path.take(), engine.wire.take());
         let _offered = std::mem::take(&mut engine.pending_attach);
         drop(engine);
 
         self.node.queue_pairs.lock().remove(&self.number);
         let Some(path) = path else { return };
         self.node.responder_resources.fetch_sub(resources, SeqCst);
-        if let Some(link) = &path.target.link {
+        if let (Some(link), Some(place)) = (path.target.link, path.place) {
             link.users.lock().queue_pairs.remove(&self.number);
+            let remains = Remains {
+                queue: self.queue.clone(),
+                place,
+                _peers: wire.map(|wire| wire.peer.doorbell.clone()),
+                link,
+            };
+            self.node.linger.keep(remains.link.id, Box::new(remains));
         }
-        if let Some(place) = path.place {
-            self.queue.scan.lock().remove(&self.queue.notifier, place);
-        }
+    }
+}
+
+/// Keeps the link and both doorbells of a queue pair that has been destroyed.
+struct Remains {
+    queue: Arc<Cq>,
+    place: DoorbellSlot,
+    _peers: Option<Arc<RemoteDoorbell>>,
+    link: Arc<LinkHandle>,
+}
+
+impl Drop for Remains {
+    fn drop(&mut self) {
+        (self.queue.scan.lock()).remove(&self.queue.notifier, self.place.clone());
     }
 }
 
