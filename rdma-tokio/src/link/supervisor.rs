@@ -6,24 +6,26 @@ use super::{
     state::{Awaited, State},
 };
 use crate::{Error, Result, protocol::Role, queue_pair::established, reactor::Monitor};
+use futures::future::OptionFuture;
 use std::{io, time::Duration};
 use tokio::time::sleep;
 
 /// How long an acceptor waits for the handshake's last message once data has overtaken it.
 const CONFIRMATION_GRACE: Duration = Duration::from_millis(500);
 
-/// Every idle link holds this future, so it borrows, and boxes the timers that seldom run.
+/// Every idle link holds this future, so it borrows, and boxes what runs seldom or briefly.
 pub(super) async fn supervise(handshake: &mut Handshake, monitor: &Monitor<State>, role: Role) {
     let adapter = &handshake.queue_pair.adapter;
     let close_timeout = adapter.config.close_timeout;
-    let keepalive =
-        (adapter.config.keepalive).filter(|_| !adapter.device().attributes().detects_peer_loss);
+    let keepalive = (adapter.config.keepalive)
+        .filter(|_| !adapter.device().attributes().detects_peer_loss)
+        .map(|period| Box::pin(keep_alive(monitor, period)));
     let sign = tokio::select! {
         biased;
         () = monitor.when(Awaited::Ending, |_, _| ()) => None,
         Err(cause) = follow_events(handshake, monitor, role) => Some(cause),
         cause = close_when_dropped(monitor, close_timeout) => Some(cause),
-        Some(cause) = keep_alive(monitor, keepalive) => Some(cause),
+        Some(cause) = OptionFuture::from(keepalive) => Some(cause),
     };
     if let Some(cause) = sign {
         monitor.update(|state| state.status.stop(cause));
@@ -50,21 +52,25 @@ async fn follow_events(
     role: Role,
 ) -> Result<()> {
     if role == Role::Acceptor {
-        let overdue = async {
-            monitor.when(Awaited::Ready, |_, _| ()).await;
-            Box::pin(sleep(CONFIRMATION_GRACE)).await;
-        };
-        tokio::select! {
-            biased;
-            confirmed = established(&mut handshake.events) => confirmed?,
-            () = overdue => {
-                if let Err(error) = handshake.id().notify_established() {
-                    tracing::debug!(%error, "the handshake stays unconfirmed");
-                }
-            }
-        }
+        Box::pin(await_confirmation(handshake, monitor)).await?;
     }
     Err(handshake.events.disconnected().await)
+}
+
+async fn await_confirmation(handshake: &mut Handshake, monitor: &Monitor<State>) -> Result<()> {
+    let overdue = async {
+        monitor.when(Awaited::Ready, |_, _| ()).await;
+        sleep(CONFIRMATION_GRACE).await;
+    };
+    tokio::select! {
+        biased;
+        confirmed = established(&mut handshake.events) => return confirmed,
+        () = overdue => {}
+    }
+    if let Err(error) = handshake.id().notify_established() {
+        tracing::debug!(%error, "the handshake stays unconfirmed");
+    }
+    Ok(())
 }
 
 /// Resolves only if the close runs out of time.
@@ -78,8 +84,7 @@ pub(super) async fn close_when_dropped(monitor: &Monitor<State>, deadline: Durat
 }
 
 /// Looks four times in each period.
-async fn keep_alive(monitor: &Monitor<State>, period: Option<Duration>) -> Option<Error> {
-    let period = period?;
+async fn keep_alive(monitor: &Monitor<State>, period: Duration) -> Error {
     monitor.when(Awaited::Ready, |_, _| ()).await;
     loop {
         sleep(period / 4).await;
@@ -93,7 +98,7 @@ async fn keep_alive(monitor: &Monitor<State>, period: Option<Duration>) -> Optio
             is_alive
         };
         if !monitor.update(look) {
-            return Some(silence(period));
+            return silence(period);
         }
     }
 }

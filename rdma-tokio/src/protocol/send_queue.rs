@@ -81,6 +81,10 @@ impl<H> SendQueue<H> {
         .or(may_borrow.then_some(Purpose::Data))
     }
 
+    pub fn shrink(&mut self) {
+        self.outstanding.shrink_to_fit();
+    }
+
     pub fn is_idle(&self) -> bool {
         self.outstanding.is_empty()
     }

@@ -60,7 +60,7 @@ impl Receives {
     }
 
     pub fn post_initial(&mut self, target: Target<'_>) -> Result<()> {
-        self.posted.extend(self.spare.drain(..));
+        self.posted = std::mem::take(&mut self.spare).into();
         self.post_from(0, target)
     }
 

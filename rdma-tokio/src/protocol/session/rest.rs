@@ -23,6 +23,7 @@ impl<H> Session<H> {
     pub fn shrink_queues(&mut self) {
         self.inbox.shrink();
         self.outbox.shrink();
+        self.queue.shrink();
     }
 
     /// Whether a `Credit` frame recalls data credits now.

@@ -2,7 +2,7 @@
 
 use crate::provider::shm::{
     error::Violation,
-    format::{Holder, Layout, MAX_SLOTS, Slab},
+    format::{Holder, Layout, Slab},
     os::file_size_limit,
 };
 use std::{
@@ -53,7 +53,7 @@ impl Slabs {
             }
             (latest, _) => {
                 let wished = (latest.as_ref()).map_or(FIRST_SLOTS, |slab| slab.layout.slots * 2);
-                let allowed = (file_size_limit()? / size).clamp(1, MAX_SLOTS.into()) as u16;
+                let allowed = Slab::slots_within(file_size_limit()?, size);
                 // Near RLIMIT_AS, one slot may fit where many do not.
                 let (slab, descriptor) =
                     Slab::create(wished.min(allowed), size).or_else(|_| Slab::create(1, size))?;

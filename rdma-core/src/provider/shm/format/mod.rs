@@ -20,6 +20,6 @@ pub use message::{Attach, Datagram, Identity, MAX_ENCODED, Message, Request, Ste
 pub use record::{Frame, HEADER, Header, MAX_MESSAGE, Verb, Words};
 pub use ring::{Consumer, LINE, Producer, RESTART_INTERVAL};
 pub use rings::{Lane, MAX_QUEUE_DEPTH, RING, ResponderState, Rings, Wakeup};
-pub use slab::{Holder, Layout, MAX_SLOTS, Slab};
+pub use slab::{Holder, Layout, Slab};
 pub use sync::fence;
 pub use version::{FORMAT, PROBE, TAG, format_of, gid_of, mismatch, node_of, refuse_format_1};

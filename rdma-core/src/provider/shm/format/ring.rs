@@ -3,7 +3,7 @@
 //! Positions count bytes since the start, and move in whole lines. Each end keeps its own copy of
 //! what it owns, and checks what it reads of the other's, so every range that it hands out lies in
 //! the ring whatever the shared words hold. An empty ring restarts at its first byte, which keeps
-//! a lightly used connection within one page.
+//! a lightly used connection within the front of its slot.
 
 use super::sync::AtomicU64;
 use crate::provider::shm::error::Violation;
@@ -15,7 +15,7 @@ use std::{
 pub const LINE: usize = 64;
 
 /// Restarting costs a look at the consumer's cache line, so it is tried once in this many bytes.
-pub const RESTART_INTERVAL: usize = 2048;
+pub const RESTART_INTERVAL: usize = 1536;
 
 /// The words that the producer writes.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! The memory that one queue pair writes and its peer reads.
 //!
-//! It holds the control words, the length of each published receive, a ring of requests and a
-//! ring of responses. Responses have their own so that they never wait behind a request.
+//! It holds the control words, the length of each published receive, a ring of requests, a
+//! ring of responses and the leases. Responses have their own so that they never wait behind a request.
 
 use super::{
     doorbell::Parking,
@@ -46,7 +46,6 @@ pub struct Control {
     pub tails: CachePadded<[Tail; 2]>,
     pub progress: CachePadded<Progress>,
     pub flags: CachePadded<Flags>,
-    pub leases: CachePadded<LeaseTable>,
 }
 
 /// Words that change often and are read seldom.
@@ -134,7 +133,7 @@ unsafe impl Send for Rings {}
 // SAFETY: as above. The only references that it gives are to atomics.
 unsafe impl Sync for Rings {}
 
-const _: () = assert!(size_of::<Control>() <= FRONT);
+const _: () = assert!(size_of::<Control>() <= FRONT && size_of::<LeaseTable>() < MIN_RING);
 
 impl Rings {
     /// The size of their slot, as far as `RLIMIT_FSIZE` allows.
@@ -183,6 +182,12 @@ impl Rings {
     }
 
     #[inline]
+    pub fn leases(&self) -> &LeaseTable {
+        // SAFETY: the table ends the slot, behind its front, is aligned, and holds only atomics.
+        unsafe { &*self.at(self.extent(Lane::Responses).end).cast() }
+    }
+
+    #[inline]
     pub fn tail(&self, lane: Lane) -> &Tail {
         &self.control().tails[lane as usize]
     }
@@ -208,7 +213,7 @@ impl Rings {
     fn extent(&self, lane: Lane) -> Range<usize> {
         match lane {
             Lane::Requests => self.requests_start..self.size,
-            Lane::Responses => self.size..2 * self.size,
+            Lane::Responses => self.size..2 * self.size - size_of::<LeaseTable>(),
         }
     }
 

@@ -1,12 +1,13 @@
 //! One file with the rings of many queue pairs, all of which have their peers in one process. A
 //! process may have only so many mappings.
 //!
-//! The first bytes of all slots lie side by side, and the rest of each follows. Idle connections
-//! use only the first, and so share their page tables too.
+//! The first bytes of each slot, its front, are moved to the start of the file. Idle connections use
+//! only those, and so share pages and page tables.
 //!
 //! No slot is used twice. Its pages are freed once both ends have let go of it, since what was sent
 //! outlives its sender.
 
+use crate::page_size;
 use crate::provider::{
     next_object_id,
     shm::{
@@ -19,12 +20,12 @@ use std::{
     io,
     ops::Range,
     os::fd::OwnedFd,
-    sync::atomic::{AtomicU8, Ordering::AcqRel},
+    sync::atomic::{AtomicU8, Ordering::SeqCst},
 };
 
 /// The bytes at the start of a slot that lie apart from the rest.
-pub const FRONT: usize = 4096;
-pub const MAX_SLOTS: u16 = 256;
+pub const FRONT: usize = 2048;
+const MAX_SLOTS: u16 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -35,8 +36,16 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The bytes of all fronts. A single one stays in place, for the sake of `RLIMIT_FSIZE`.
+    fn fronts(&self) -> usize {
+        match self.slots {
+            1 => 0,
+            slots => usize::from(slots.next_multiple_of(2)) * FRONT,
+        }
+    }
+
     fn size(&self) -> usize {
-        usize::from(self.slots) * self.slot_size as usize
+        self.fronts() + usize::from(self.slots) * self.slot_size as usize
     }
 }
 
@@ -55,6 +64,11 @@ pub struct Slab {
 }
 
 impl Slab {
+    /// How many slots of this size a file of `limit` bytes holds, but at least one.
+    pub fn slots_within(limit: usize, slot_size: usize) -> u16 {
+        (limit / (slot_size + 2 * FRONT)).clamp(1, MAX_SLOTS.into()) as u16
+    }
+
     /// `slot_size` is more than [`FRONT`].
     pub fn create(slots: u16, slot_size: usize) -> io::Result<(Self, OwnedFd)> {
         let layout = Layout {
@@ -92,9 +106,11 @@ impl Slab {
 
     /// What to add to an offset in the slot that is below [`FRONT`], and to one that is not.
     fn origins(&self, slot: u16) -> [usize; 2] {
-        let (slot, slots) = (usize::from(slot), usize::from(self.layout.slots));
-        let rest = self.layout.slot_size as usize - FRONT;
-        [slot * FRONT, (slots - 1) * FRONT + slot * rest]
+        let slot = usize::from(slot);
+        [
+            slot * FRONT,
+            self.layout.fronts() + slot * self.layout.slot_size as usize,
+        ]
     }
 
     /// The same as addresses.
@@ -104,18 +120,30 @@ impl Slab {
 
     /// Gives back the whole pages within `range` of a slot, apart from its front.
     pub(super) fn free(&self, slot: u16, range: Range<usize>) {
-        let [_, origin] = self.origins(slot);
-        (self.mapping).release(origin + range.start.max(FRONT)..origin + range.end);
+        let [front, origin] = self.origins(slot);
+        let start = match range.start {
+            ..=FRONT if front == origin => FRONT,
+            // Nothing lies where the front has been moved from.
+            ..=FRONT => 0,
+            start => start,
+        };
+        self.mapping.release(origin + start..origin + range.end);
     }
 
     /// Frees the slot if its other holder has let go already.
     pub fn release(&self, slot: u16, holder: Holder) {
         let both = Holder::Creator as u8 | Holder::Peer as u8;
         let released = self.released.get(usize::from(slot));
-        if released.is_some_and(|bits| bits.fetch_or(holder as u8, AcqRel) == both ^ holder as u8) {
-            let [origin, _] = self.origins(slot);
-            self.mapping.release(origin..origin + FRONT);
-            self.free(slot, 0..self.layout.slot_size as usize);
+        if released.is_none_or(|bits| bits.fetch_or(holder as u8, SeqCst) != both ^ holder as u8) {
+            return;
+        }
+        self.free(slot, 0..self.layout.slot_size as usize);
+        let in_page = page_size() / FRONT;
+        let first = usize::from(slot) / in_page * in_page;
+        let neighbours = self.released.get(first..first + in_page);
+        if neighbours.is_some_and(|all| all.iter().all(|bits| bits.load(SeqCst) == both)) {
+            self.mapping
+                .release(first * FRONT..(first + in_page) * FRONT);
         }
     }
 }
@@ -125,7 +153,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_slots_cover_the_file_without_overlap() {
+    fn the_slots_lie_in_the_file_without_overlap() {
         for (slots, size) in [(1, 7296), (3, 2 << 20), (MAX_SLOTS, 2 << 20)] {
             let (slab, _) = Slab::create(slots, size).unwrap();
             let parts = |[front, rest]: [usize; 2]| [(front, FRONT), (rest + FRONT, size - FRONT)];
@@ -133,7 +161,7 @@ mod tests {
                 .flat_map(|slot| parts(slab.origins(slot)))
                 .collect();
             all.sort_unstable();
-            let end = (all.iter()).try_fold(0, |at, part| (at == part.0).then_some(at + part.1));
+            let end = (all.iter()).try_fold(0, |at, part| (at <= part.0).then_some(at + part.1));
             assert_eq!(end, Some(slab.layout.size()));
         }
     }

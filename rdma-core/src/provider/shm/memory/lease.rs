@@ -35,7 +35,7 @@ impl LeaseGuard {
         length: u64,
         wants: bool,
     ) -> Option<Self> {
-        let (table, file) = (&lessee.rings.control().leases, file_of(start, length));
+        let (table, file) = (lessee.rings.leases(), file_of(start, length));
         if !(wants || file.is_some()) || table.find(key).is_some() {
             return None;
         }
@@ -67,7 +67,7 @@ impl Drop for LeaseGuard {
         let Some(rings) = self.rings.upgrade() else {
             return fence(SeqCst);
         };
-        rings.control().leases.revoke(&self.lease);
+        rings.leases().revoke(&self.lease);
         // The peer unmaps the memory, which it would otherwise keep from being freed.
         if let Some((link, queue_pair)) = &self.mapped_by
             && let Some(link) = link.upgrade()

@@ -88,7 +88,7 @@ impl Direct {
         if self.neighbour.is_some() {
             return (request.length >= MIN_LOCAL).then_some(Shortcut::Neighbour);
         }
-        let table = &peer.control().leases;
+        let table = peer.leases();
         let opens = |lease: &Lease| {
             request.verb == Verb::Read
                 && lease.key == request.key
@@ -195,5 +195,5 @@ fn is_open(peer: &Rings) -> bool {
 }
 
 fn is_valid(peer: &Rings, lease: &Lease) -> bool {
-    peer.control().leases.holds(lease) && is_open(peer)
+    peer.leases().holds(lease) && is_open(peer)
 }

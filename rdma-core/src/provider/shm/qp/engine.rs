@@ -54,7 +54,8 @@ impl Engine {
             wire: None,
             watched: false,
             timers: Timers::default(),
-            sends: VecDeque::new(),
+            // Most requests end as they are posted, and room for four is much for an idle connection.
+            sends: VecDeque::with_capacity(1),
             send_slots: Slots::new(capacity.send_depth),
             requester: Requester::default(),
             receives: VecDeque::new(),

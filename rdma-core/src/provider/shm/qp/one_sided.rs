@@ -133,7 +133,7 @@ impl Qp {
     pub(super) fn map_lease(&self, link: &Link, key: u32, serial: u64, mut passed: Received) {
         let lease = self.engine.lock().wire.as_ref().and_then(|wire| {
             let is_peer = wire.peer.link == link.id && wire.direct.gives_leases;
-            let lease = wire.peer.rings.control().leases.find(key);
+            let lease = wire.peer.rings.leases().find(key);
             lease.filter(|lease| is_peer && lease.serial == serial)
         });
         let (Some(lease), Some(file)) = (lease, passed.descriptors.pop()) else {

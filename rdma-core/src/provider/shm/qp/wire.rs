@@ -324,7 +324,7 @@ impl Wire {
         wakeup > before
     }
 
-    /// Whether the rings hold pages beyond the first.
+    /// Whether the rings hold pages beyond their front.
     #[inline]
     pub(super) fn holds_pages(&self) -> bool {
         self.producers[0].touched() > RESTART_INTERVAL || self.producers[1].touched() > 0
