@@ -85,18 +85,18 @@ fn rings_are_freed_once_both_ends_have_gone_and_no_sooner() {
             client.exchange(&server, 8);
             (client, server)
         };
-        // It keeps the file that the others' rings are in.
-        let _first = connect();
+        // They keep the file that the others' rings are in, and fill a page of it.
+        let _first = [connect(), connect()];
         let (before, _) = shared_memory();
         let ((client, server), other) = (connect(), connect());
-        let (with_three, _) = shared_memory();
+        let (with_four, _) = shared_memory();
 
         server.receive(1, &[server.segment(0, 3000)]);
         client.run(SEND, &[client.fill(0, &pattern(1, 3000))]);
         drop(client);
         server.succeeds(1);
         assert_eq!(server.bytes(0, 3000), pattern(1, 3000));
-        assert!(with_three > before);
+        assert!(with_four > before);
 
         drop((server, other));
         eventually("freed rings", || {

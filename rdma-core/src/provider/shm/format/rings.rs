@@ -1,7 +1,8 @@
 //! The memory that one queue pair writes and its peer reads.
 //!
 //! It holds the control words, the length of each published receive, a ring of requests, a
-//! ring of responses and the leases. Responses have their own so that they never wait behind a request.
+//! ring of responses and the leases. Responses have their own so that they never wait behind a
+//! request.
 
 use super::{
     doorbell::Parking,
@@ -33,6 +34,8 @@ pub const MAX_QUEUE_DEPTH: u32 = 1 << 14;
 pub const RING: usize = 1 << 20;
 /// The least room for requests.
 const MIN_RING: usize = 2048;
+/// Behind a ring of full size the leases have a page to themselves, so all of its own can be freed.
+const LEASE_PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub enum Lane {
@@ -134,6 +137,7 @@ unsafe impl Send for Rings {}
 unsafe impl Sync for Rings {}
 
 const _: () = assert!(size_of::<Control>() <= FRONT && size_of::<LeaseTable>() < MIN_RING);
+const _: () = assert!(size_of::<LeaseTable>().is_multiple_of(LINE));
 
 impl Rings {
     /// The size of their slot, as far as `RLIMIT_FSIZE` allows.
@@ -183,7 +187,7 @@ impl Rings {
 
     #[inline]
     pub fn leases(&self) -> &LeaseTable {
-        // SAFETY: the table ends the slot, behind its front, is aligned, and holds only atomics.
+        // SAFETY: the table is at the end of the slot, behind its front, is aligned, and holds only atomics.
         unsafe { &*self.at(self.extent(Lane::Responses).end).cast() }
     }
 
@@ -213,6 +217,7 @@ impl Rings {
     fn extent(&self, lane: Lane) -> Range<usize> {
         match lane {
             Lane::Requests => self.requests_start..self.size,
+            Lane::Responses if self.size == RING => RING..2 * RING - LEASE_PAGE,
             Lane::Responses => self.size..2 * self.size - size_of::<LeaseTable>(),
         }
     }

@@ -7,6 +7,7 @@
 //! No slot is used twice. Its pages are freed once both ends have let go of it, since what was sent
 //! outlives its sender.
 
+use super::RING;
 use crate::page_size;
 use crate::provider::{
     next_object_id,
@@ -90,7 +91,10 @@ impl Slab {
 
     /// Maps a peer's slab, for reading only.
     pub fn adopt(descriptor: OwnedFd, layout: Layout) -> io::Result<Self> {
-        if !(1..=MAX_SLOTS).contains(&layout.slots) || layout.slot_size as usize <= FRONT {
+        // Without the upper bound, a few slabs could use up the address space.
+        if !(1..=MAX_SLOTS).contains(&layout.slots)
+            || !(FRONT + 1..=2 * RING).contains(&(layout.slot_size as usize))
+        {
             return Err(Violation("an impossible layout of rings").into());
         }
         Ok(Self {
@@ -153,6 +157,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_slab_that_is_larger_than_any_honest_one_is_not_mapped() {
+        for (size, is_valid) in [(2 * RING, true), (4 * RING, false)] {
+            let (slab, descriptor) = Slab::create(2, size).unwrap();
+            assert_eq!(Slab::adopt(descriptor, slab.layout).is_ok(), is_valid);
+        }
+    }
+
+    #[test]
     fn the_slots_lie_in_the_file_without_overlap() {
         for (slots, size) in [(1, 7296), (3, 2 << 20), (MAX_SLOTS, 2 << 20)] {
             let (slab, _) = Slab::create(slots, size).unwrap();
@@ -161,7 +173,8 @@ mod tests {
                 .flat_map(|slot| parts(slab.origins(slot)))
                 .collect();
             all.sort_unstable();
-            let end = (all.iter()).try_fold(0, |at, part| (at <= part.0).then_some(at + part.1));
+            let end =
+                (all.iter()).try_fold(0, |at, part| (at <= part.0).then_some(part.0 + part.1));
             assert_eq!(end, Some(slab.layout.size()));
         }
     }
