@@ -19,9 +19,7 @@ pub(super) trait Listed: Send + Sync {
     fn read(&self, relist: &dyn Fn(&mut Listing)) -> Stats;
 
     /// Lets it give memory back, and says whether it needs another look even if it stays idle.
-    fn look(&self) -> bool {
-        false
-    }
+    fn look(&self) -> bool;
 
     /// Closes it, waits up to `deadline` for the peer, and then for the teardown.
     fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()>;

@@ -5,7 +5,7 @@
 
 use super::{Counters, carrier::Carrier, state::State};
 use crate::{
-    Result,
+    Result, Stats,
     memory::{HeapTrimmer, SizeClass},
     reactor::{Monitor, repeat},
 };
@@ -30,6 +30,30 @@ pub(super) struct Calm {
     was_used: bool,
 }
 
+impl Calm {
+    /// Says which directions are calm, unless there is nothing to give back.
+    pub fn look(&mut self, stats: &Stats, unread_messages: usize) -> Option<[bool; 2]> {
+        let traffic = [
+            stats.bytes_received + MESSAGE_COST * stats.messages_received,
+            stats.bytes_sent + MESSAGE_COST * stats.messages_sent + stats.one_sided_bytes,
+        ];
+        let before = std::mem::replace(&mut self.traffic, traffic);
+        self.was_used |= traffic != before || unread_messages > 0;
+        self.was_used.then(|| {
+            self.looks = [0, 1].map(|way| match traffic[way] - before[way] < CALM_BYTES {
+                true => self.looks[way].saturating_add(1),
+                false => 0,
+            });
+            self.looks.map(|looks| looks >= CALM_LOOKS)
+        })
+    }
+
+    /// Records that everything has been given back.
+    pub fn rest(&mut self) {
+        (self.looks, self.was_used) = ([0; 2], false);
+    }
+}
+
 enum Verdict {
     Rested,
     LookAgain,
@@ -40,25 +64,12 @@ enum Verdict {
 impl State {
     fn look(&mut self) -> Verdict {
         let (session, calm) = (&mut self.session, &mut self.calm);
-        let stats = &session.stats;
-        let traffic = [
-            stats.bytes_received + MESSAGE_COST * stats.messages_received,
-            stats.bytes_sent + MESSAGE_COST * stats.messages_sent + stats.one_sided_bytes,
-        ];
-        let before = std::mem::replace(&mut calm.traffic, traffic);
-        calm.was_used |= traffic != before || session.unread_messages() > 0;
-        if !calm.was_used
-            || self.status.has_stopped()
-            || !session.is_ready()
-            || session.is_abandoned()
-        {
+        if self.status.has_stopped() || !session.is_ready() || session.is_abandoned() {
             return Verdict::Rested;
         }
-        calm.looks = [0, 1].map(|way| match traffic[way] - before[way] < CALM_BYTES {
-            true => calm.looks[way].saturating_add(1),
-            false => 0,
-        });
-        let [calm_in, calm_out] = calm.looks.map(|looks| looks >= CALM_LOOKS);
+        let Some([calm_in, calm_out]) = calm.look(&session.stats, session.unread_messages()) else {
+            return Verdict::Rested;
+        };
         let rdma = self.carrier.rdma().filter(|_| calm_in);
         if let Some((class, count)) = rdma.and_then(|rdma| rdma.needs_to_shrink(session)) {
             return Verdict::Shrink(class, count);
@@ -72,7 +83,7 @@ impl State {
             Carrier::Tcp(tcp) => tcp.shrink(),
             Carrier::Released => {}
         }
-        (calm.looks, calm.was_used) = ([0; 2], false);
+        calm.rest();
         Verdict::Rested
     }
 }

@@ -23,7 +23,13 @@ pub(crate) trait Payload: AsRef<[u8]> + Sized {
 }
 
 impl Payload for &[u8] {}
-impl Payload for Bytes {}
+
+/// A message that a rail has delivered, whose memory is bounded already.
+impl Payload for Bytes {
+    fn into_bytes(self) -> Bytes {
+        self
+    }
+}
 
 enum Entry {
     Message(Bytes),

@@ -77,7 +77,8 @@ impl Blocking {
     }
 }
 
-/// Drops its value in a task of its own, as [`Blocking::run`] would call it, or in place once the runtime is shutting down.
+/// Drops its value in a task of its own, as [`Blocking::run`] would call it, or in place once the
+/// runtime is shutting down.
 #[derive(Debug)]
 pub(crate) struct DropInBackground<T: Send + 'static> {
     value: Option<T>,

@@ -236,6 +236,17 @@ impl Listed for Monitor<State> {
         })
     }
 
+    fn look(&self) -> bool {
+        let look =
+            |state: &mut State| (state.calm).look(&state.bond.stats, state.bond.unread_messages());
+        match self.inspect(look) {
+            Some([true, true]) => self.update(State::shrink),
+            Some(_) => return true,
+            None => {}
+        }
+        false
+    }
+
     fn shut_down(&self, deadline: Duration) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             // The peer of a connection that nobody has accepted must not see an orderly end.

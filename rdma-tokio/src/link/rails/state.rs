@@ -3,7 +3,7 @@
 use super::{exposure::Exposure, rail::Member, report::History, work::Work};
 use crate::{
     Error, Result, Stats,
-    link::counters::Listing,
+    link::{counters::Listing, rest::Calm},
     protocol::{
         Message,
         rails::{Bond, Output},
@@ -85,6 +85,7 @@ pub(super) struct State {
     pub exposures: HashMap<u32, Arc<Exposure>>,
     pub next_handle: u32,
     pub listing: Listing,
+    pub calm: Calm,
     /// Until the connection has been accepted: cancelled if its listener is dropped.
     pub listener: Option<CancellationToken>,
     /// What the links have not been given yet, and an empty list to take its place.
@@ -105,6 +106,7 @@ impl State {
             exposures: HashMap::new(),
             next_handle: first_handle,
             listing: Listing::default(),
+            calm: Calm::default(),
             listener,
             queued: Vec::new(),
             spare: Vec::new(),
@@ -180,6 +182,14 @@ impl State {
             let message = "the listener was dropped";
             (self.bond).fail(Error::new(io::ErrorKind::ConnectionReset, message));
         }
+    }
+
+    /// Frees the memory that is kept only for speed. Each rail sees to its own.
+    pub fn shrink(&mut self) {
+        self.bond.shrink();
+        self.queued.shrink_to_fit();
+        self.spare.shrink_to_fit();
+        self.calm.rest();
     }
 
     /// The figures that belong to no rail.

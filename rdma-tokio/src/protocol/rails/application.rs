@@ -65,6 +65,13 @@ impl<W> Bond<W> {
         (&mut self.outgoing.spent, &mut self.calls.spent)
     }
 
+    /// Frees the memory that is kept only for speed.
+    pub fn shrink(&mut self) {
+        self.incoming.shrink();
+        self.outgoing.shrink();
+        self.staging = Default::default();
+    }
+
     /// Takes the next place in the order of one-sided calls.
     pub fn open_call(&mut self, plan: Plan<W>) -> u64 {
         self.calls.open(plan, self.failure.as_ref())

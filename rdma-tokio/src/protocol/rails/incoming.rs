@@ -17,6 +17,8 @@ pub(super) struct Incoming {
     early_cost: usize,
     /// The cost of what has come in order since the latest acknowledgement.
     unacknowledged: usize,
+    /// No record may come soon that would carry the acknowledgement.
+    is_calm: bool,
     /// The cost of all data so far, and of that which the peer has been told to count no more.
     data_received: u64,
     data_freed: u64,
@@ -31,6 +33,7 @@ impl Incoming {
             early: BTreeMap::new(),
             early_cost: 0,
             unacknowledged: 0,
+            is_calm: false,
             data_received: 0,
             data_freed: 0,
         }
@@ -86,11 +89,11 @@ impl Incoming {
 
     /// In a dialogue of short messages it never is, since each record carries the count.
     pub fn is_ack_due(&self) -> bool {
-        self.unacknowledged > cost(LONGEST_JOINED)
+        self.unacknowledged > cost(LONGEST_JOINED) || self.is_calm
     }
 
     pub fn take_ack(&mut self) -> u32 {
-        self.unacknowledged = 0;
+        (self.unacknowledged, self.is_calm) = (0, false);
         self.next as u32
     }
 
@@ -102,6 +105,13 @@ impl Incoming {
             self.data_freed = self.data_received;
             self.data_freed
         })
+    }
+
+    /// Frees what is kept only for speed, and acknowledges the rest: the peer keeps the short end of
+    /// a message until then, and with it the memory of the whole.
+    pub fn shrink(&mut self) {
+        self.inbox.shrink();
+        self.is_calm = self.unacknowledged > 0;
     }
 
     /// Frees the messages that will never be whole.

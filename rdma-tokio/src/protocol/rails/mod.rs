@@ -103,7 +103,7 @@ impl<W> Bond<W> {
             incoming: Incoming::new(window(terms.recv_depth, terms), max_message),
             calls: Calls::new(),
             keys: Keys::default(),
-            staging: BytesMut::with_capacity(4096),
+            staging: BytesMut::new(),
             invitation: None,
             stats: Stats::default(),
             awaited: 0,

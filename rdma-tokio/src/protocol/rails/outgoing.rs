@@ -226,6 +226,15 @@ impl Outgoing {
         self.again.make_contiguous().sort_unstable();
     }
 
+    /// Frees the room that is not in use.
+    pub fn shrink(&mut self) {
+        self.waiting.shrink_to_fit();
+        self.controls.shrink_to_fit();
+        self.kept.shrink_to_fit();
+        self.again.shrink_to_fit();
+        self.spent.shrink_to_fit();
+    }
+
     pub fn discard_waiting(&mut self) {
         self.spent
             .extend(self.waiting.drain(..).map(|part| part.bytes));

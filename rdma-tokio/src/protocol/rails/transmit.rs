@@ -145,8 +145,14 @@ impl Rail {
     }
 }
 
+/// Short records share allocations of this size.
+const STAGING: usize = 4096;
+
 fn join(staging: &mut BytesMut, header: Header, body: &[u8]) -> Bytes {
-    staging.reserve(HEADER_LENGTH + body.len());
+    let length = HEADER_LENGTH + body.len();
+    if !staging.try_reclaim(length) {
+        *staging = BytesMut::with_capacity(length.max(STAGING));
+    }
     staging.extend_from_slice(&header.encode());
     staging.extend_from_slice(body);
     staging.split().freeze()
