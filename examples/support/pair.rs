@@ -5,7 +5,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use std::{io::Read, net::SocketAddr, process::Stdio, time::Duration};
+use std::{io::Read, net::SocketAddr, path::Path, process::Stdio, time::Duration};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, ChildStdin, Command},
@@ -45,7 +45,12 @@ pub struct Server {
 impl Server {
     /// Starts the copy, and waits for its [`announce`].
     pub async fn start() -> Result<Self> {
-        let mut child = Command::new(std::env::current_exe()?)
+        Self::start_as(&std::env::current_exe()?).await
+    }
+
+    /// As [`start`](Self::start), with another program that takes the same arguments.
+    pub async fn start_as(program: &Path) -> Result<Self> {
+        let mut child = Command::new(program)
             .args(std::env::args_os().skip(1))
             .env(CHILD, "1")
             .stdin(Stdio::piped())

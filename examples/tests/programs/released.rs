@@ -2,7 +2,10 @@
 //!
 //! The promise covers the wire. It does not cover shm, whose own format may change.
 
-use crate::process::{Running, on_device, run};
+use crate::process::{DEADLINE, Running, device, on_device, run};
+use rdma_tokio::{Bytes, Config, Endpoint};
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
 
 /// Each way round, the names of the server and of the client.
 fn roles(name: &str) -> [[String; 2]; 2] {
@@ -40,4 +43,33 @@ async fn kv_works_in_both_roles() {
         assert!(!stopped.stderr.contains("lost the client"), "{stopped:?}");
         stopped.success();
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the virtual machine and the released programs"]
+async fn large_receives_are_given_back_although_the_peer_takes_no_recalls() {
+    /// A full window of small receives.
+    const RESTED: u64 = 20 * 4160;
+    let (_server, target) = Running::server("released_echo_server").await;
+    let port: u16 = target.split(' ').nth(1).unwrap().parse().unwrap();
+    let config = Config::default().device(device());
+    let endpoint = Endpoint::new(config.connect_timeout(DEADLINE).keepalive(DEADLINE)).unwrap();
+    let connection = endpoint.connect(("0.0.0.0", port)).await.unwrap();
+    let held = || connection.stats().pinned_bytes;
+    let message = Bytes::from_iter((0..300_000).map(|index| (index % 251) as u8));
+    let burst = async || {
+        while held() <= 2 * RESTED {
+            connection.send(message.clone()).await.unwrap();
+            assert!(connection.recv().await.unwrap().unwrap() == message);
+        }
+    };
+    let scenario = async {
+        burst().await;
+        while held() > RESTED {
+            sleep(Duration::from_millis(100)).await;
+        }
+        burst().await;
+    };
+    timeout(DEADLINE, scenario).await.unwrap();
+    connection.close().await.unwrap();
 }

@@ -1,11 +1,16 @@
-//! Life within an ordinary user's limits on pinned memory and descriptors.
+//! Life within an ordinary user's limits on pinned memory, descriptors, mappings and queue pairs.
 
 use crate::support::{peer::*, *};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{Uid, setuid},
 };
-use std::fs::{self, File};
+use rdma_core::testing::Profile;
+use std::{
+    cell::RefCell,
+    fs::{self, File},
+    pin::pin,
+};
 
 /// Root's capabilities would lift the limit.
 fn become_unprivileged(lockable_kib: u64) {
@@ -93,6 +98,125 @@ async fn a_limit_that_is_too_small_is_named_with_the_amount_and_the_fix() {
     .await;
 }
 
+/// Connects until an end refuses with all of `words`. The first connection must then still carry a
+/// long message, and another must be possible after `make_room`.
+async fn assert_refusal(
+    [client, server]: [Endpoint; 2],
+    words: [&str; 2],
+    (use_up, make_room): (impl FnOnce(), impl FnOnce()),
+) {
+    let mut requests = server.listen_for_requests("0.0.0.0:0").await.unwrap();
+    let mut attempt = async || {
+        let mut connect = pin!(client.connect(requests.local_addr()));
+        let request = tokio::select! {
+            outcome = &mut connect => return Err(outcome.unwrap_err().to_string()),
+            request = requests.next() => request.unwrap(),
+        };
+        match tokio::join!(connect, request.accept(&[])) {
+            (Ok(near), Ok(far)) => Ok((near, far)),
+            (near, far) => Err(format!(
+                "{:?}",
+                [near, far].map(|end| end.err().map(|error| error.to_string()))
+            )),
+        }
+    };
+    let (near, far) = bounded(attempt()).await.unwrap();
+    use_up();
+    let mut others = Vec::new();
+    let errors = loop {
+        assert!(others.len() < 1000, "the limit has no effect");
+        match bounded(attempt()).await {
+            Ok(pair) => others.push(pair),
+            Err(errors) => break errors,
+        }
+    };
+    eprintln!("after {} connections: {errors}", others.len() + 1);
+    assert!(words.iter().all(|word| errors.contains(word)), "{errors}");
+
+    let length = times(64 << 20, 1 << 20);
+    let transfer = async {
+        tokio::join!(
+            send_series(&near, 1, length),
+            expect_series(&far, 1, length)
+        )
+    };
+    bounded(transfer).await.0.unwrap();
+    File::open("/dev/null").unwrap();
+    std::thread::spawn(|| ()).join().unwrap();
+
+    drop((others, near, far));
+    make_room();
+    let retry = async {
+        while attempt().await.is_err() {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    bounded(retry).await;
+}
+
+#[tokio::test]
+async fn the_limit_on_mappings_refuses_only_the_new_connection() {
+    let _turn = machine::share().await;
+    process::alone(async {
+        let hoard = RefCell::new(Vec::new());
+        let use_up = || {
+            let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+            let used = fs::read_to_string("/proc/self/maps")
+                .unwrap()
+                .lines()
+                .count();
+            let count = limit.trim().parse::<usize>().unwrap() - used - 500;
+            // Mappings of the same page of a file are never merged.
+            let file = File::open(std::env::current_exe().unwrap()).unwrap();
+            // SAFETY: nothing reads them.
+            let map = |_| unsafe { memmap2::MmapOptions::new().len(1).map(&file) }.unwrap();
+            hoard.replace((0..count).map(map).collect());
+            // Until then, the runtime may go by its latest count.
+            std::thread::sleep(Duration::from_millis(times(200, 2000) as u64));
+        };
+        let words = ["vm.max_map_count is", "sysctl vm.max_map_count="];
+        let ends = [endpoint(config()), endpoint(config())];
+        assert_refusal(ends, words, (use_up, || drop(hoard.take()))).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_limit_on_descriptors_refuses_only_the_new_connection() {
+    let _turn = machine::share().await;
+    process::alone(async {
+        setrlimit(Resource::RLIMIT_NOFILE, 128, 128).unwrap();
+        // A completion queue takes descriptors, and a connection does not.
+        let ends = [(); 2].map(|()| endpoint(config().connections_per_cq(1)));
+        assert_refusal(ends, ["RLIMIT_NOFILE is 128", "ulimit -n"], (|| (), || ())).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs a device that pins memory"]
+async fn the_limit_on_pinned_memory_refuses_only_the_new_connection() {
+    let _turn = machine::share().await;
+    process::alone(async {
+        become_unprivileged(1024);
+        let ends = [endpoint(config()), endpoint(config())];
+        assert_refusal(ends, ["RLIMIT_MEMLOCK", "ulimit -l"], (|| (), || ())).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_limit_on_queue_pairs_refuses_only_the_new_connection() {
+    let _turn = machine::share().await;
+    let profile = || Profile::new().attributes(|device| device.max_queue_pairs = 3);
+    let rig = Rig::like(profile, config());
+    let (ends, words) = (
+        [rig.near.clone(), rig.far.clone()],
+        ["3 queue pairs (max_qp)", "raise"],
+    );
+    assert_refusal(ends, words, (|| (), || ())).await;
+}
+
 #[tokio::test]
 async fn a_listener_survives_running_out_of_descriptors() {
     let _turn = machine::share().await;
@@ -103,9 +227,10 @@ async fn a_listener_survives_running_out_of_descriptors() {
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         let patience = Duration::from_millis(times(300, 3000) as u64);
         peer.call(&listener, Act::Echo, patience).await.unwrap_err();
-        bounded(server.connect(listener.local_addr()))
+        let error = bounded(server.connect(listener.local_addr()))
             .await
             .unwrap_err();
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
 
         // Each descriptor that comes free lets the handshake fail at a later step.
         while let Err(error) = peer.call(&listener, Act::Echo, patience).await {

@@ -9,6 +9,7 @@ mod device_faults;
 mod exits;
 mod frames;
 mod handshakes;
+mod heap;
 mod limits;
 mod links;
 mod local_peers;

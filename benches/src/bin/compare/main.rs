@@ -132,7 +132,7 @@ fn run(flags: &Flags) -> Result<()> {
             (Part::Costs, true) => shm::costs(&runner)?,
             (Part::Costs, false) => verbs::costs(&runner)?,
             (Part::Scale, _) => {
-                let connections = if on_shm { 10_000 } else { 1000 };
+                let connections = if on_shm { 100_000 } else { 1000 };
                 let scale = format!("scale -d {} -q {connections}", flags.ib_dev);
                 runner.save("scale.md", &runner.output_of(&scale)?)?;
             }

@@ -11,6 +11,7 @@ use rdma_examples::{pair, positive};
 use rdma_tokio::{Bytes, Config, Connection, Endpoint};
 use session::{Session, bounce, serve};
 use std::{
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -53,6 +54,9 @@ struct Flags {
     /// The parts to run [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// The echo server, such as the one that `.ci/released build` makes
+    #[arg(long, default_value = "/proc/self/exe")]
+    server: PathBuf,
 }
 
 /// What was measured, and the result.
@@ -201,7 +205,12 @@ async fn crowding(crowded: &Connection, alone: &Connection) -> Result<Row> {
     ))
 }
 
-async fn idle(session: &Session, config: &Config, count: usize) -> Result<Vec<Row>> {
+async fn idle(
+    session: &Session,
+    config: &Config,
+    program: &Path,
+    count: usize,
+) -> Result<Vec<Row>> {
     await_teardown(session).await;
     // The heaps give back what the other parts have left, which would hide some of the growth.
     sleep(REST).await;
@@ -243,7 +252,11 @@ async fn idle(session: &Session, config: &Config, count: usize) -> Result<Vec<Ro
             "a connect in the last tenth, against the first".into(),
             format!("{last:.0} against {first:.0} µs"),
         ),
-        crowding(&session.first, &Session::start(config).await?.first).await?,
+        crowding(
+            &session.first,
+            &Session::start(config, program).await?.first,
+        )
+        .await?,
     ])
 }
 
@@ -258,7 +271,10 @@ async fn after(session: &Session, start: f64) -> Result<Vec<Row>> {
 }
 
 async fn measure(config: Config, flags: Flags) -> Result<()> {
-    let (session, count) = (Session::start(&config).await?, flags.connections);
+    let (session, count) = (
+        Session::start(&config, &flags.server).await?,
+        flags.connections,
+    );
     let [_, start] = session.kib()?;
     println!("| | client and server |\n|---|--:|");
     let is_chosen = |part: &&Part| flags.only.is_empty() || flags.only.contains(part);
@@ -268,7 +284,7 @@ async fn measure(config: Config, flags: Flags) -> Result<()> {
             Part::Kept => kept(&session, (count / 100).max(100)).await?,
             Part::Busy => busy(&session).await?,
             Part::Storm => storm(&session, count.div_ceil(5)).await?,
-            Part::Idle => idle(&session, &config, count).await?,
+            Part::Idle => idle(&session, &config, &flags.server, count).await?,
             Part::After => after(&session, start).await?,
         };
         for (what, result) in rows {

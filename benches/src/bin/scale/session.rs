@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use rdma_benches::median;
 use rdma_examples::pair;
 use rdma_tokio::{Bytes, Config, Connection, Endpoint};
-use std::time::Instant;
+use std::{path::Path, time::Instant};
 
 const MESSAGE: Bytes = Bytes::from_static(&[7; 64]);
 
@@ -46,8 +46,9 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn start(config: &Config) -> Result<Self> {
-        let (endpoint, server) = (Endpoint::new(config.clone())?, pair::Server::start().await?);
+    pub async fn start(config: &Config, server: &Path) -> Result<Self> {
+        let endpoint = Endpoint::new(config.clone())?;
+        let server = pair::Server::start_as(server).await?;
         let first = endpoint.connect(server.address).await?;
         bounce(&first, Instant::now()).await?;
         let id = server.id().context("the server ended")?;
