@@ -301,7 +301,11 @@ impl Wake for Feeder {
             batch = monitor.update(|state| {
                 state.spare = batch;
                 state.is_feeding = !state.queued.is_empty();
-                state.is_feeding.then(|| take(state)).unwrap_or_default()
+                if state.is_feeding {
+                    take(state)
+                } else {
+                    Vec::new()
+                }
             });
         }
     }

@@ -34,6 +34,7 @@ pub const MAX_QUEUE_DEPTH: u32 = 1 << 14;
 pub const RING: usize = 1 << 20;
 /// The least room for requests.
 const MIN_RING: usize = 2048;
+const LEASE_BYTES: usize = size_of::<LeaseTable>().next_multiple_of(LINE);
 /// Behind a ring of full size the leases have a page to themselves, so all of its own can be freed.
 const LEASE_PAGE: usize = 4096;
 
@@ -136,8 +137,7 @@ unsafe impl Send for Rings {}
 // SAFETY: as above. The only references that it gives are to atomics.
 unsafe impl Sync for Rings {}
 
-const _: () = assert!(size_of::<Control>() <= FRONT && size_of::<LeaseTable>() < MIN_RING);
-const _: () = assert!(size_of::<LeaseTable>().is_multiple_of(LINE));
+const _: () = assert!(size_of::<Control>() <= FRONT && LEASE_BYTES < MIN_RING);
 
 impl Rings {
     /// The size of their slot, as far as `RLIMIT_FSIZE` allows.
@@ -218,7 +218,7 @@ impl Rings {
         match lane {
             Lane::Requests => self.requests_start..self.size,
             Lane::Responses if self.size == RING => RING..2 * RING - LEASE_PAGE,
-            Lane::Responses => self.size..2 * self.size - size_of::<LeaseTable>(),
+            Lane::Responses => self.size..2 * self.size - LEASE_BYTES,
         }
     }
 
