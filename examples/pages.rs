@@ -231,6 +231,7 @@ async fn run_clients(flags: &Flags, server: &str) -> Result<()> {
         .await;
     let clients = finished.into_iter().collect::<Result<Vec<_>>>()?;
     let (seconds, after) = (started.elapsed().as_secs_f64(), endpoint.stats());
+    rdma_examples::print_rails(&clients[0].connection);
     for closed in join_all(clients.iter().map(|client| client.connection.close())).await {
         closed?;
     }

@@ -132,6 +132,9 @@ async fn measure(connections: Vec<Connection>, flags: &Flags) -> Result<()> {
         elapsed = took.max(elapsed);
         finished.push(connection);
     }
+    if !pair::is_server() {
+        rdma_examples::print_rails(&finished[0]);
+    }
     futures::future::try_join_all(finished.iter().map(async |connection| {
         connection.close().await?;
         let more = connection.recv().await?;

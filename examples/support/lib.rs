@@ -7,7 +7,7 @@ pub mod pingpong;
 pub mod service;
 pub mod verbs_pingpong;
 
-use rdma_tokio::Config;
+use rdma_tokio::{Config, Connection};
 use std::process::ExitCode;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
@@ -33,20 +33,38 @@ pub fn init_logging() {
     subscriber.with_writer(std::io::stderr).init();
 }
 
-/// The flag that chooses the device.
+/// The flags that choose the devices.
 #[derive(Clone, Debug, clap::Args)]
 pub struct DeviceFlag {
     /// The device, such as mlx5_0, shm or tcp [default: chosen by the route]
     #[arg(short = 'd', long)]
     ib_dev: Option<String>,
+    /// The devices to use together, such as mlx5_0,mlx5_1 or all; both ends need it
+    #[arg(long, value_name = "LIST")]
+    rails: Option<String>,
 }
 
 impl DeviceFlag {
-    /// The environment's settings, on the device that was asked for.
+    /// The environment's settings, on the devices that were asked for.
     pub fn config(&self) -> rdma_tokio::Result<Config> {
-        Ok(self.ib_dev.iter().fold(Config::from_env()?, Config::device))
+        let config = self.ib_dev.iter().fold(Config::from_env()?, Config::device);
+        Ok((self.rails.iter()).fold(config, |config, list| config.rails([list])))
     }
 }
+
+// ANCHOR: rails
+/// Prints a line for each rail, if the connection has any.
+pub fn print_rails(connection: &Connection) {
+    for rail in connection.rails() {
+        let (stats, state) = (&rail.stats, if rail.is_up { "up" } else { "down" });
+        let bytes = stats.bytes_sent + stats.bytes_received + stats.one_sided_bytes;
+        println!(
+            "rail {} {} to {}: {state}, {bytes} bytes, {} failovers",
+            rail.device, rail.local_ip, rail.peer_ip, stats.failovers
+        );
+    }
+}
+// ANCHOR_END: rails
 
 /// Prints a failure on one line, and gives the exit status.
 pub fn exit_status(outcome: anyhow::Result<()>) -> ExitCode {

@@ -1,6 +1,6 @@
 //! The flags, the payloads and the report of `pingpong`.
 
-use crate::{number, pair, positive};
+use crate::{DeviceFlag, number, pair, positive};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use hdrhistogram::Histogram;
@@ -22,9 +22,8 @@ pub struct Flags {
     /// The port to listen on or connect to [default: 18515, or a free one with --pair]
     #[arg(short, long, value_parser = number::<u16>)]
     port: Option<u16>,
-    /// The device, such as mlx5_0, shm or tcp [default: chosen by the route]
-    #[arg(short = 'd', long)]
-    ib_dev: Option<String>,
+    #[command(flatten)]
+    device: DeviceFlag,
     /// The device's port [default: chosen by the route]
     #[arg(short, long, value_parser = positive::<u32>)]
     ib_port: Option<u32>,
@@ -76,8 +75,7 @@ fn mtu(text: &str) -> Result<Mtu, String> {
 impl Flags {
     /// The environment's settings, overridden by the flags.
     pub fn config(&self) -> Result<Config> {
-        let mut config = Config::from_env()?;
-        config = self.ib_dev.iter().fold(config, Config::device);
+        let mut config = self.device.config()?;
         config = self.ib_port.into_iter().fold(config, Config::port);
         config = self.mtu.into_iter().fold(config, Config::mtu);
         if let Some(depth) = self.rx_depth {

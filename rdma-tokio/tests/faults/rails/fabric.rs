@@ -111,6 +111,14 @@ impl Fabric {
         }
     }
 
+    /// Soft-RoCE has to be [added anew](is_soft_roce) after its link was down.
+    pub async fn undo(&self, fault: Fault, link: usize) {
+        if fault == Fault::Down && is_soft_roce() {
+            self.cause(Fault::Removal, link).await;
+        }
+        self.repair().await;
+    }
+
     pub async fn repair(&self) {
         match &self.rigs {
             Some(rigs) => rigs

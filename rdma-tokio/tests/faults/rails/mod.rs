@@ -22,7 +22,7 @@ async fn survive(fabric: Fabric, fault: Fault) {
             assert_eq!(end.rails()[link].stats.failovers, 1);
         }
 
-        fabric.repair().await;
+        fabric.undo(fault, link).await;
         until_up(&near, &far, [true, true]).await;
         let carried = || {
             let stats = &near.rails()[link].stats;
