@@ -155,7 +155,7 @@ impl Client {
         let (started, connection) = (Instant::now(), &self.connection);
         for _ in 0..mebibytes {
             let mut list = || {
-                let offsets = (0..MEBIBYTE as u64).step_by(PAGE).rev();
+                let offsets = (0..MEBIBYTE).step_by(PAGE).rev().map(|at| at as u64);
                 offsets.zip(std::mem::take(&mut self.pages)).collect()
             };
             match load {

@@ -3,7 +3,7 @@
 use super::{Rails, work::Work};
 use crate::{
     Error,
-    link::{Link, state},
+    link::Link,
     protocol::{
         Features,
         rails::{Outcome, Output, RailId, SliceId},
@@ -30,6 +30,17 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// The link's messages to wait for, and the bond's records that they complete.
 type Flush = (u64, u64);
 type Job = (SliceId, u32, Work);
+
+/// When a link posts a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Posting {
+    Now,
+    /// As one that is fed, which may wait for more to share its frame.
+    Corked,
+    /// With the next message or flush, which follows at once. So a flush can signal the message
+    /// itself, and needs no request of its own.
+    WithNext,
+}
 
 /// The bond bounds what waits in the channels.
 pub(super) struct Member {
@@ -78,16 +89,16 @@ impl Member {
     }
 
     /// If the link refuses something it has ended, which its reader reports.
-    pub fn carry_out(&self, output: Output<Work>, is_urgent: bool) {
+    pub fn carry_out(&self, output: Output<Work>, posting: Posting) {
         match output {
-            Output::Send(message) => {
-                if self.link.feed_now(message).is_err() {
-                    // A later message must not pass for the body of an earlier header.
-                    self.link.start_close();
-                } else if is_urgent {
-                    self.link.monitor.update(state::State::transmit);
-                }
+            Output::Send(message) if posting == Posting::Corked => {
+                let _ = self.link.feed_now(message);
             }
+            Output::Send(message) => self.link.monitor.update(|state| {
+                if state.admit(message.into()) && posting == Posting::Now {
+                    state.transmit();
+                }
+            }),
             Output::Flush(records) => {
                 if let Ok(messages) = self.link.start_flush() {
                     let _ = self.flushes.send((messages, records));

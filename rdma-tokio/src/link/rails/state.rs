@@ -1,6 +1,11 @@
 //! Everything behind the lock of a connection over rails, and how its output reaches the links.
 
-use super::{exposure::Exposure, rail::Member, report::History, work::Work};
+use super::{
+    exposure::Exposure,
+    rail::{Member, Posting},
+    report::History,
+    work::Work,
+};
 use crate::{
     Error, Result, Stats,
     link::{counters::Listing, rest::Calm},
@@ -73,8 +78,7 @@ impl Condition for Awaited {
 struct Queued {
     rail: Arc<Member>,
     output: Output<Work>,
-    /// It may wait in its link for more messages to share a frame with.
-    is_corked: bool,
+    posting: Posting,
 }
 
 pub(super) struct State {
@@ -93,8 +97,8 @@ pub(super) struct State {
     spare: Vec<Queued>,
     feeder: Waker,
     is_feeding: bool,
-    /// The change that is being made is a `feed`.
-    is_corked: bool,
+    /// For what the change that is being made brings.
+    posting: Posting,
 }
 
 impl State {
@@ -112,7 +116,7 @@ impl State {
             spare: Vec::new(),
             feeder: Waker::noop().clone(),
             is_feeding: false,
-            is_corked: false,
+            posting: Posting::Now,
         }
     }
 
@@ -128,7 +132,7 @@ impl State {
 
     /// Admits a message that goes out as one that is fed to a link does.
     pub fn feed(&mut self, message: Bytes) -> Result<()> {
-        self.is_corked = true;
+        self.posting = Posting::Corked;
         self.post(message)
     }
 
@@ -248,13 +252,13 @@ impl Waitable for State {
 impl Monitored for State {
     /// Whatever a change makes due is sent by the task that made it.
     fn settle(&mut self, after: &mut AfterUnlock) {
-        let is_corked = std::mem::take(&mut self.is_corked);
+        let posting = std::mem::replace(&mut self.posting, Posting::Now);
         self.bond.transmit(Instant::now, |id, output| {
             let rail = self.members.iter().find(|rail| rail.id == id);
             self.queued.extend(rail.map(|rail| Queued {
                 rail: rail.clone(),
                 output,
-                is_corked,
+                posting,
             }));
         });
         if !self.queued.is_empty() && !std::mem::replace(&mut self.is_feeding, true) {
@@ -287,14 +291,21 @@ impl Wake for Feeder {
             while let Some(Queued {
                 rail,
                 output,
-                is_corked,
+                posting,
             }) = all.next()
             {
                 let is_followed = all.peek().is_some_and(|next| {
                     let sends = matches!(next.output, Output::Send(_) | Output::Flush(_));
-                    sends && next.rail.id == rail.id && next.is_corked == is_corked
+                    sends && next.rail.id == rail.id && next.posting == posting
                 });
-                rail.carry_out(output, !(is_corked || is_followed));
+                rail.carry_out(
+                    output,
+                    if is_followed {
+                        Posting::WithNext
+                    } else {
+                        posting
+                    },
+                );
             }
             drop(all);
             // The bond has changed since the waiters were last looked at.
