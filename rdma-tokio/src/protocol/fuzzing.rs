@@ -1,6 +1,6 @@
 //! Entry points for a fuzzer. Each panics if its input breaks a promise.
 
-pub use super::record::fuzz_records;
+pub use super::{rails::fuzz_rails, record::fuzz_records};
 
 use super::{
     Features, ProbeByte, Role, Session, Size, Terms, Tuning, handshake::Refusal, recorder::record,

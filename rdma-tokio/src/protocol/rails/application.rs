@@ -1,12 +1,16 @@
 //! What the application does to a bond, and what it can wait for.
 
 use super::{
-    Bond, Invitation, Plan, RailId, Signal,
+    Bond, Invitation, MOST_HANDLES, Plan, RailId, Signal,
     rail::Stage,
     record::{Kind, words},
 };
 use crate::{Error, protocol::Message};
 use bytes::Bytes;
+use std::io;
+
+/// Granting, revoking and joining do not wait for the peer, so what they leave to send has a limit.
+pub(super) const MOST_WAITING_CONTROLS: usize = 4 * MOST_HANDLES;
 
 impl<W> Bond<W> {
     pub fn has_room(&self) -> bool {
@@ -98,7 +102,7 @@ impl<W> Bond<W> {
 
     /// The peer has the key before any message that is admitted later.
     pub fn announce(&mut self, handle: u32, rail: RailId, key: u32) {
-        if self.keys.own.contains(&handle) {
+        if self.keys.own.contains(&handle) && self.is_up(rail) {
             self.tell(Kind::Key, words(&[handle, rail, key]));
         }
     }
@@ -113,7 +117,11 @@ impl<W> Bond<W> {
         self.tell(Kind::Invitation, invitation.encode());
     }
 
-    fn tell(&mut self, kind: Kind, body: Bytes) {
+    pub(super) fn tell(&mut self, kind: Kind, body: Bytes) {
+        if self.outgoing.waiting_controls() >= MOST_WAITING_CONTROLS {
+            let message = "the peer has left too many keys and revocations unacknowledged";
+            self.fail(Error::new(io::ErrorKind::OutOfMemory, message));
+        }
         if self.failure.is_none() {
             self.outgoing.push_control(kind, body);
         }

@@ -7,6 +7,17 @@ use bytes::Bytes;
 use std::collections::BTreeMap;
 
 const OVERRUN: Fault = Fault::Violation("more records than its window allows");
+/// The most unread messages that are left in the frames that brought them.
+const MOST_SHARING: usize = 64;
+
+/// A short body is a slice of its link's frame, all of which it would keep alive while the window
+/// counts only the body.
+fn unshared(body: Bytes) -> Bytes {
+    match body.len() <= LONGEST_JOINED {
+        true => Bytes::copy_from_slice(&body),
+        false => body,
+    }
+}
 
 pub(super) struct Incoming {
     window: usize,
@@ -50,6 +61,7 @@ impl Incoming {
             ..0 => {}
             ahead => {
                 self.early_cost += cost(record.1.len());
+                let record = (record.0, unshared(record.1));
                 let twin = self.early.insert(self.next + ahead as u64, record);
                 self.early_cost -= twin.map_or(0, |(_, body)| cost(body.len()));
             }
@@ -84,7 +96,10 @@ impl Incoming {
             Kind::More => protocol::Kind::More,
             _ => protocol::Kind::Whole,
         };
-        self.inbox.push(kind, body)
+        match kind == protocol::Kind::Whole && self.inbox.messages() >= MOST_SHARING {
+            true => self.inbox.push(kind, unshared(body)),
+            false => self.inbox.push(kind, body),
+        }
     }
 
     /// In a dialogue of short messages it never is, since each record carries the count.

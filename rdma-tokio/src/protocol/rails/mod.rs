@@ -3,6 +3,8 @@
 
 mod application;
 mod calls;
+#[cfg(any(test, feature = "__fuzzing"))]
+mod fuzzing;
 mod incoming;
 mod keys;
 mod outgoing;
@@ -16,6 +18,8 @@ mod tests;
 mod transmit;
 
 pub(crate) use calls::{Effect, Outcome, Plan, SliceId};
+#[cfg(any(test, feature = "__fuzzing"))]
+pub use fuzzing::fuzz_rails;
 pub(crate) use keys::MOST_HANDLES;
 pub(crate) use record::{Invitation, Join, LONGEST_SLICE, MOST_PORTS, Secret};
 
@@ -277,7 +281,7 @@ impl<W> Bond<W> {
         self.handle_failure(id);
         if let Some(index) = self.index_of(id) {
             self.rails[index].stage = Stage::Quiet;
-            self.outgoing.push_control(Kind::Down, words(&[id]));
+            self.tell(Kind::Down, words(&[id]));
         }
         if self.is_released() {
             self.fail(cause);
@@ -287,6 +291,8 @@ impl<W> Bond<W> {
 
     fn handle_down(&mut self, id: RailId) {
         self.handle_failure(id);
+        // It may have yet to join at this end. A slice on it would wait for another `Down`.
+        self.keys.forget_rail(id);
         if let Some(index) = self.index_of(id) {
             self.rails[index].is_quiet_at_peer = true;
         }

@@ -33,7 +33,7 @@ pub(super) struct Kept {
 }
 
 pub(super) struct Outgoing {
-    window: usize,
+    pub window: usize,
     waiting: VecDeque<Part>,
     waiting_cost: usize,
     controls: VecDeque<(Kind, Bytes)>,
@@ -84,11 +84,11 @@ impl Outgoing {
         !self.waiting.is_empty()
     }
 
-    pub fn has_waiting_control(&self) -> bool {
-        !self.controls.is_empty()
+    pub fn waiting_controls(&self) -> usize {
+        self.controls.len()
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "__fuzzing"))]
     pub fn kept_cost(&self) -> usize {
         self.kept_cost
     }

@@ -29,6 +29,10 @@ pub(super) struct Rail {
     pub flushed: u64,
     pub completed: u64,
     pub acks_since_completion: u32,
+    /// The records whose completion is asked for whether or not anybody waits for it, and the cost
+    /// of those since.
+    pub checkpoint: u64,
+    cost_since_checkpoint: usize,
     pub is_ack_due: bool,
     /// The receipts that this end has given, asked for, and got.
     pub receipts_given: u16,
@@ -56,6 +60,8 @@ impl Rail {
             flushed: 0,
             completed: 0,
             acks_since_completion: 0,
+            checkpoint: 0,
+            cost_since_checkpoint: 0,
             is_ack_due: false,
             receipts_given: 0,
             receipts_asked: 0,
@@ -70,6 +76,20 @@ impl Rail {
 
     pub fn is_up(&self) -> bool {
         self.stage == Stage::Up
+    }
+
+    /// Counts a record that its link is given. A checkpoint follows each `window` of them.
+    pub fn hand(&mut self, cost: usize, window: usize) {
+        self.handed += 1;
+        self.cost_since_checkpoint += cost;
+        if self.cost_since_checkpoint >= window && self.completed >= self.checkpoint {
+            (self.checkpoint, self.cost_since_checkpoint) = (self.handed, 0);
+        }
+    }
+
+    /// Whether its link holds too much, as it would if the peer acknowledged what it has not taken.
+    pub fn is_clogged(&self, window: usize) -> bool {
+        self.is_up() && self.completed < self.checkpoint && self.cost_since_checkpoint >= window
     }
 
     /// Takes a header's count, and says whether it is news.

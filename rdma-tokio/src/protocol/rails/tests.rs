@@ -138,20 +138,23 @@ fn bad_records_end_the_connection_and_name_their_fault() {
 fn random_records_cause_no_panic() {
     let mut rng = fastrand::Rng::with_seed(0);
     for _ in 0..20_000 {
-        let mut bond = bond([Role::Connector, Role::Acceptor][rng.usize(..2)]);
-        bond.add_rail(1, true);
-        bond.admit(Bytes::from_static(&[0; 9000]).into());
-        let mut answers = sent(&mut bond).len();
+        let mut script = vec![rng.u8(..)];
         for sequence in 0..8 {
             let length = [0, 4, 8, 12, 19][rng.usize(..5)];
             let mut bytes = record(Kind::Ack, sequence, &vec![0; length]).to_vec();
             bytes[0] = rng.u8(1..15);
             let place = rng.usize(..bytes.len());
             bytes[place] ^= rng.u8(..) & rng.u8(..) & rng.u8(..);
-            bond.handle_message(rng.u32(..2), bytes.into(), Instant::now);
-            answers += sent(&mut bond).len();
+            // Any step of this end's, and then the record's arrival.
+            script.extend([
+                rng.u8(..) | 4,
+                rng.u8(..),
+                rng.u8(..) << 4,
+                bytes.len() as u8,
+            ]);
+            script.extend(bytes);
         }
-        assert!(answers < 32, "a few records brought {answers}");
+        fuzz_rails(&script);
     }
 }
 
@@ -173,4 +176,81 @@ fn a_peer_that_acknowledges_nothing_makes_nothing_pile_up() {
     }
     assert!(bond.failure().is_none() && !bond.has_room());
     assert!(bytes <= 2 * window(1, &terms(1)), "{bytes}");
+}
+
+#[test]
+fn a_peer_that_acknowledges_what_it_has_not_taken_makes_nothing_pile_up() {
+    let (mut bond, body) = (bond(Role::Connector), Bytes::from_static(&[0; 1000]));
+    let (mut records, window) = (0_u32, window(1, &terms(1)));
+    for sequence in 0..5000 {
+        if bond.has_room() {
+            bond.admit(body.clone().into());
+        }
+        records += sent(&mut bond).len() as u32;
+        let freed = u64::from(records) * record::cost(body.len()) as u64;
+        let mut answer = record(Kind::Window, sequence, &freed.to_be_bytes()).to_vec();
+        answer[5..9].copy_from_slice(&records.to_be_bytes());
+        bond.handle_message(0, answer.into(), Instant::now);
+        // Its own acknowledgements are no records.
+        bond.incoming.take_ack();
+    }
+    assert!(bond.failure().is_none() && !bond.has_room());
+    assert!(records as usize * body.len() <= 2 * window, "{records}");
+    bond.handle_completed(0, records.into());
+    assert!(!sent(&mut bond).is_empty());
+}
+
+#[test]
+fn revocations_that_the_peer_never_takes_have_a_limit() {
+    let mut bond = bond(Role::Acceptor);
+    for _ in 0..=application::MOST_WAITING_CONTROLS as u32 {
+        assert!(bond.failure().is_none());
+        bond.tell(Kind::Forget, Bytes::from_static(&[0; 4]));
+    }
+    assert_eq!(bond.failure().unwrap().kind(), io::ErrorKind::OutOfMemory);
+    assert_eq!(bond.outgoing.waiting_controls(), 0);
+}
+
+#[test]
+fn short_records_that_wait_do_not_keep_their_frames() {
+    // In order and unread, or ahead of their turn.
+    for first in [0, 1] {
+        let mut bond = bond(Role::Connector);
+        let frames = Vec::from_iter((first..1000).map(|at| record(Kind::Whole, at, b"x")));
+        for frame in &frames {
+            bond.handle_message(0, frame.clone(), Instant::now);
+        }
+        assert!(bond.failure().is_none());
+        assert!(frames.iter().filter(|frame| !frame.is_unique()).count() <= 64);
+    }
+}
+
+#[test]
+fn a_rail_that_is_down_at_the_peer_before_it_joins_here_gets_no_slice() {
+    let (mut one, mut other) = (bond(Role::Connector), bond(Role::Acceptor));
+    one.add_rail(1, false);
+    one.open_handle(7);
+    one.announce(7, 1, 71);
+    one.handle_quiet(1, Error::peer_dropped());
+    // The registration on it may finish only now.
+    one.announce(7, 1, 71);
+    one.announce(7, 0, 70);
+    for message in sent(&mut one) {
+        other.handle_message(0, message, Instant::now);
+    }
+    other.add_rail(1, false);
+    other.open_call(Plan {
+        effect: Effect::Read,
+        handle: 7,
+        span: 0..4 << 16,
+        is_serial: false,
+        slices: vec![(LONGEST_SLICE, Some(())); 4],
+    });
+    let mut keys = Vec::new();
+    other.transmit(Instant::now, |_, output| {
+        if let Output::Work { key, .. } = output {
+            keys.push(key);
+        }
+    });
+    assert_eq!(keys, [70, 70]);
 }

@@ -3,7 +3,7 @@
 use super::{
     Bond, Output, RailId, Signal, pace,
     rail::{ACKS_PER_FLUSH, Rail},
-    record::{HEADER_LENGTH, Header, Kind, LONGEST_JOINED, words},
+    record::{HEADER_LENGTH, Header, Kind, LONGEST_JOINED, cost, words},
 };
 use bytes::{Bytes, BytesMut};
 use std::time::Instant;
@@ -43,7 +43,11 @@ impl<W> Bond<W> {
             rail.acks_since_completion += u32::from(kind == Some(Kind::Ack));
             let has_many_acks =
                 kind == Some(Kind::Ack) && rail.acks_since_completion == ACKS_PER_FLUSH;
-            if has_many_acks || (wants_completion && rail.flushed < rail.handed) {
+            let wanted = match wants_completion {
+                true => rail.handed,
+                false => rail.checkpoint,
+            };
+            if has_many_acks || rail.flushed < wanted {
                 rail.flushed = rail.handed;
                 emit(rail.id, Output::Flush(rail.handed));
             }
@@ -59,12 +63,15 @@ impl<W> Bond<W> {
     fn next_rail(&mut self, home: usize, now: impl Fn() -> Instant) -> Option<usize> {
         let calls = self.calls.finished();
         // One at a time, so that a peer that acknowledges nothing cannot make them pile up.
-        if !self.outgoing.has_waiting_control()
+        if self.outgoing.waiting_controls() == 0
             && let Some((kind, body)) = self.next_control(calls)
         {
             self.outgoing.push_control(kind, body);
         }
         let length = self.outgoing.peek(calls)?;
+        if (self.rails.iter()).any(|rail| rail.is_clogged(self.outgoing.window)) {
+            return None;
+        }
         if length <= LONGEST_JOINED {
             return Some(home);
         }
@@ -102,12 +109,13 @@ impl<W> Bond<W> {
         now: impl Fn() -> Instant,
         emit: &mut impl FnMut(RailId, Output<W>),
     ) {
+        let window = self.outgoing.window;
         let Some((sequence, kept)) = self.outgoing.take() else {
             return;
         };
         let rail = &mut self.rails[index];
         kept.place = Some((rail.id, rail.handed));
-        rail.handed += 1;
+        rail.hand(cost(kept.body.len()), window);
         match kept.kind {
             Kind::End => self.end = Signal::Sent(sequence),
             Kind::EndAck => self.end_ack = Signal::Sent(sequence),

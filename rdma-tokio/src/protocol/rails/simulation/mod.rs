@@ -55,13 +55,12 @@ impl World {
         self.next_rail += 1;
     }
 
-    /// Breaks a rail, unless no other would be left.
+    /// Breaks a rail, even one that is still joining, unless no other would be left.
     fn break_one(&mut self, choice: usize) {
-        let sound = self.links.iter_mut().filter(|link| link.is_sound());
-        let mut sound = Vec::from_iter(sound);
-        let count = sound.len();
-        if count > 1 {
-            sound[choice % count].break_somehow(&mut self.rng);
+        let chosen = choice % self.links.len();
+        let mut links = self.links.iter().enumerate();
+        if links.any(|(index, link)| index != chosen && link.is_sound()) {
+            self.links[chosen].break_somehow(&mut self.rng);
         }
     }
 
