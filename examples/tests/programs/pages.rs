@@ -19,6 +19,19 @@ async fn a_pair_pulls_pages_that_change_and_copies_none() {
 }
 
 #[tokio::test]
+async fn it_and_pingpong_print_their_rails() {
+    for (name, flags) in [
+        ("pages", "--pages 4 -c 1 -l 4 --deadline 90s"),
+        ("pingpong", "-e -c"),
+    ] {
+        let flags = format!("--pair -n 2 {flags} --rails {}", device());
+        let output = run(&mut on_device(name, &flags)).await;
+        let rail = format!("\nrail {} ", device());
+        assert_eq!(output.success().matches(&rail).count(), 1, "{output:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_server_outlives_a_client_that_is_killed() {
     let (server, target) = Running::server_with("pages", "-p 0 --pages 64").await;
     let client = |flags| on_device("pages", &format!("-l 10 --deadline 90s {flags} {target}"));

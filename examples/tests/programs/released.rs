@@ -33,6 +33,26 @@ async fn pingpong_works_in_both_roles() {
 
 #[tokio::test]
 #[ignore = "needs the virtual machine and the released programs"]
+async fn an_end_with_rails_gets_one_link_in_both_roles() {
+    let flags = |name: &str, place: &str| match name {
+        "pingpong" => format!("--rails all -e -c -s 100000 -n 3 {place}"),
+        _ => format!("-e -c -s 100000 -n 3 {place}"),
+    };
+    for [server, client] in roles("pingpong") {
+        let (serving, target) = Running::server_with(&server, &flags(&server, "-p 0")).await;
+        let called = run(&mut on_device(&client, &flags(&client, &target))).await;
+        for output in [called, serving.finish().await] {
+            let report = output.success();
+            assert!(
+                report.contains("3 iters") && !report.contains("rail "),
+                "{output:?}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the virtual machine and the released programs"]
 async fn kv_works_in_both_roles() {
     for [server, client] in roles("kv") {
         let (serving, target) = Running::server(&server).await;
