@@ -174,24 +174,22 @@ impl Client {
     }
 }
 
-/// Applies netem's `settings` to both directions of a link, or takes them away.
-async fn shape(link: usize, settings: Option<&str>) -> Result<()> {
-    for end in [2 * link, 2 * link + 1] {
-        let qdisc = settings.map_or("noqueue".into(), |all| format!("netem {all} limit 20000"));
-        let arguments = format!("qdisc replace dev net{end} root {qdisc}");
-        let status = Command::new("tc")
-            .args(arguments.split(' '))
-            .status()
-            .await?;
-        ensure!(status.success(), "tc {arguments} failed");
-    }
+async fn shell(script: &str) -> Result<()> {
+    let status = Command::new("sh").args(["-ec", script]).status().await?;
+    ensure!(status.success(), "failed: {script}");
     Ok(())
+}
+
+/// The script that gives both directions of a link this queue.
+fn shape(link: usize, queue: &str) -> String {
+    let ends = format!("net{} net{}", 2 * link, 2 * link + 1);
+    format!("for end in {ends}; do tc qdisc replace dev $end root {queue}; done;")
 }
 
 /// Mbit/s of each load, with the links paced to `rates`.
 async fn rates(driver: &str, path: Path, rates: [u32; 2]) -> Result<Vec<f64>> {
     for (link, rate) in rates.into_iter().enumerate() {
-        shape(link, Some(&format!("rate {rate}mbit"))).await?;
+        shell(&shape(link, &format!("netem rate {rate}mbit limit 20000"))).await?;
     }
     let (mut client, mut all) = (Client::start(driver, path).await?, Vec::new());
     let mebibytes = if matches!(path, Path::Rails) { 8 } else { 3 };
@@ -246,19 +244,34 @@ async fn latency(driver: &str) -> Result<()> {
 
 async fn failover(driver: &str) -> Result<()> {
     println!(
-        "| Seconds on {driver}, under 1 MiB messages | pause when it goes silent | until it carries again, goal ≤ 10 |"
+        "| Seconds on {driver}, under 1 MiB messages | pause | from the repair until it carries again, goal ≤ 10 |"
     );
     println!("|---|--:|--:|");
+    let (lossy, plain) = ("netem loss 100%", "noqueue");
+    let (remove, add) = (
+        format!("rdma link delete {driver}3"),
+        format!(".ci/second-link {driver}"),
+    );
+    // Soft-RoCE takes no connection after its link was down under traffic, until it is added anew.
+    let raise = match driver {
+        "rxe" => format!("{remove}; {add}"),
+        _ => add.clone(),
+    };
     let mut client = Client::start(driver, Path::Rails).await?;
-    for link in 0..2 {
+    for (fault, link, cause, repair) in [
+        ("link 1 goes silent", 0, shape(0, lossy), shape(0, plain)),
+        ("link 2 goes silent", 1, shape(1, lossy), shape(1, plain)),
+        ("link 2 goes down", 1, "ip link set net3 down".into(), raise),
+        ("link 2 loses a device", 1, remove, add),
+    ] {
         client.carry(Load::Send, 1).await?;
-        shape(link, Some("loss 100%")).await?;
+        shell(&cause).await?;
         let pause = client.carry(Load::Send, 1).await?.as_secs_f64();
         // By then the attempts to join again are as far apart as they get.
         sleep(Duration::from_secs(8)).await;
         let carried = |client: &Client| client.connection.rails()[link].stats.bytes_sent;
         let before = carried(&client);
-        shape(link, None).await?;
+        shell(&repair).await?;
         let restored = Instant::now();
         client.until_both_are_up().await?;
         client.carry(Load::Send, 1).await?;
@@ -267,9 +280,18 @@ async fn failover(driver: &str) -> Result<()> {
             "the rail stays idle"
         );
         let back = restored.elapsed().as_secs_f64();
-        println!("| link {} | {pause:.1} | {back:.1} |", link + 1);
+        println!("| {fault} | {pause:.1} | {back:.1} |");
     }
-    client.finish().await
+
+    shell(&(shape(0, lossy) + &shape(1, lossy))).await?;
+    let silenced = Instant::now();
+    let outcome = client.carry(Load::ReadList, 1).await;
+    ensure!(outcome.is_err(), "a READ crossed two silent links");
+    let pause = silenced.elapsed().as_secs_f64();
+    println!("| both go silent: until `read_list` fails, goal ≤ 10 | {pause:.1} | |");
+    shell(&(shape(0, plain) + &shape(1, plain))).await?;
+    ensure!(client.finish().await.is_err(), "the server saw no failure");
+    Ok(())
 }
 
 async fn run(Flags { driver, only }: Flags) -> Result<()> {
@@ -287,7 +309,7 @@ async fn run(Flags { driver, only }: Flags) -> Result<()> {
         }
         println!();
         for link in 0..2 {
-            shape(link, None).await?;
+            shell(&shape(link, "noqueue")).await?;
         }
     }
     Ok(())
