@@ -53,6 +53,14 @@ impl Adapter {
         Watching(self.watches.clone(), subject)
     }
 
+    /// Resolves when the port next goes down, from the first poll on.
+    pub async fn port_down(&self, port: u8) {
+        let mut events = self.events.subscribe();
+        let wanted = (self.device().name().to_owned(), DeviceEvent::PortDown(port));
+        // The only error is that events were missed, since the sender lives as long as `self`.
+        while events.recv().await.ok().as_ref() != Some(&wanted) {}
+    }
+
     pub(super) fn handle_event(self: Arc<Self>, event: DeviceEvent) {
         let device = self.device().name();
         tracing::debug!(device, ?event, "device event");

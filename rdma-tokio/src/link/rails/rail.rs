@@ -186,7 +186,7 @@ impl Rails {
 
     /// Tears the link down when the bond says so. Gives a cause if the link has none of its own.
     async fn retire(&self, rail: &Member) -> Option<Error> {
-        rail.retired.cancelled().await;
+        let own_cause = (rail.retired.run_until_cancelled(self.watch_port(rail))).await;
         let link = &rail.link;
         if self.monitor.inspect(|state| state.bond.is_finished()) {
             link.start_close();
@@ -195,7 +195,26 @@ impl Rails {
         let has_cause =
             link.has_ended() || link.monitor.inspect(|state| state.session.peer_ended());
         link.abort().await;
-        (!has_cause).then(|| Error::new(ErrorKind::ConnectionReset, "the peer gave the rail up"))
+        let given_up = || Error::new(ErrorKind::ConnectionReset, "the peer gave the rail up");
+        own_cause.or_else(|| (!has_cause).then(given_up))
+    }
+
+    /// Gives the rail up as soon as its port goes down. The last rail waits, as a lone link does.
+    async fn watch_port(&self, rail: &Member) -> Error {
+        let Some(adapter) = rail.link.adapter() else {
+            return std::future::pending().await;
+        };
+        loop {
+            adapter
+                .port_down(rail.link.details.params.port() as u8)
+                .await;
+            if self
+                .monitor
+                .update(|state| state.bond.handle_doubt(rail.id))
+            {
+                return Error::new(ErrorKind::NetworkDown, "its port went down");
+            }
+        }
     }
 
     async fn complete(&self, rail: &Member, mut flushes: UnboundedReceiver<Flush>) {

@@ -275,6 +275,16 @@ impl<W> Bond<W> {
         (self.rails.iter_mut()).for_each(|rail| rail.is_ack_due = true);
     }
 
+    /// Gives up a rail that may yet recover, if another is up. Says whether it has.
+    pub fn handle_doubt(&mut self, id: RailId) -> bool {
+        let is_spare =
+            self.is_up(id) && self.rails.iter().any(|rail| rail.id != id && rail.is_up());
+        if is_spare {
+            self.handle_failure(id);
+        }
+        is_spare
+    }
+
     /// A rail's queue pair is gone at this end, and its link has no more messages and no work. If it
     /// was the last, the connection fails with `cause`.
     pub fn handle_quiet(&mut self, id: RailId, cause: Error) {

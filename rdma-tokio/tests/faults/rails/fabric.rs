@@ -13,26 +13,30 @@ fn driver() -> String {
     device().replace('0', "")
 }
 
-fn repair_second() {
+/// Adds whatever is missing of the second link.
+fn add_second() -> String {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/second-link");
-    shell(&format!(
-        "for end in net2 net3; do tc qdisc del dev $end root 2>/dev/null || true; done
-         {script} {}",
-        driver()
-    ));
-    repair();
+    format!("{script} {}", driver())
+}
+
+/// Gives both ends of a link this queue. Programs start slowly in the virtual machine, so one does it.
+fn shape(link: usize, queue: &str) -> String {
+    let (near, far) = (2 * link, 2 * link + 1);
+    format!("printf 'qdisc replace dev net%d root {queue}\\n' {near} {far} | tc -batch -")
 }
 
 /// As [`with_link`], with the second link too.
 pub fn with_two_links(test: impl Future<Output = ()>) -> impl Future<Output = ()> {
     if machine::is_virtual() && process::is_alone() {
-        repair_second();
+        shell(&add_second());
     }
     // Each layer of a debug build would keep copies of it on the stack.
     with_link_and(Box::pin(test), || {
         shell(&format!(
-            "for end in 2 3; do timeout 60 rdma link delete {}$end 2>/dev/null || true; done",
-            driver()
+            "printf 'link delete {}%d\\n' 2 3 | timeout 60 rdma -force -batch - || true
+             {} || true",
+            driver(),
+            shape(1, "noqueue")
         ))
     })
 }
@@ -52,11 +56,11 @@ pub struct Fabric {
 
 impl Fabric {
     pub fn new() -> Self {
-        Self::like(rdma_core::testing::Profile::new)
+        Self::like(rdma_core::testing::Profile::new, keepalive())
     }
 
     /// With the kind of device to use outside the virtual machine.
-    pub fn like(profile: fn() -> rdma_core::testing::Profile) -> Self {
+    pub fn like(profile: fn() -> rdma_core::testing::Profile, keepalive: Duration) -> Self {
         let rig = || Rig::like(profile, Config::default());
         let rigs = (!machine::is_virtual()).then(|| [rig(), rig()]);
         let end = |side: usize| {
@@ -67,7 +71,7 @@ impl Fabric {
                 None => format!("{}{}", driver(), 2 * link + side),
             };
             let config = Config::default().rails([name(0), name(1)]);
-            endpoint(config.keepalive(keepalive()).connect_timeout(DEADLINE / 2))
+            endpoint(config.keepalive(keepalive).connect_timeout(DEADLINE / 2))
         };
         Self {
             near: end(0),
@@ -98,14 +102,12 @@ impl Fabric {
     }
 
     pub async fn cause(&self, fault: Fault, link: usize) {
-        let (near, far) = (2 * link, 2 * link + 1);
+        let far = 2 * link + 1;
         match (self.rigs.as_ref().map(|rigs| &rigs[link].far_device), fault) {
             (Some(device), Fault::BlackHole) => device.black_hole(true),
             (Some(device), Fault::Down) => device.set_port_active(false),
             (Some(device), Fault::Removal) => device.inject_event(DeviceEvent::Fatal),
-            (None, Fault::BlackHole) => {
-                run(format!("for end in net{near} net{far}; do tc qdisc replace dev $end root netem loss 100%; done")).await
-            }
+            (None, Fault::BlackHole) => run(shape(link, "netem loss 100%%")).await,
             (None, Fault::Down) => run(format!("ip link set net{far} down")).await,
             (None, Fault::Removal) => run(format!("rdma link delete {}{far}", driver())).await,
         }
@@ -116,15 +118,11 @@ impl Fabric {
         if fault == Fault::Down && is_soft_roce() {
             self.cause(Fault::Removal, link).await;
         }
-        self.repair().await;
-    }
-
-    pub async fn repair(&self) {
-        match &self.rigs {
-            Some(rigs) => rigs
-                .iter()
-                .for_each(|rig| rig.far_device.set_port_active(true)),
-            None => tokio::task::spawn_blocking(repair_second).await.unwrap(),
+        match (&self.rigs, fault, link) {
+            (Some(rigs), ..) => rigs[link].far_device.set_port_active(true),
+            (None, Fault::BlackHole, _) => run(shape(link, "noqueue")).await,
+            (None, _, 0) => tokio::task::spawn_blocking(repair).await.unwrap(),
+            (None, ..) => run(add_second()).await,
         }
     }
 }

@@ -51,13 +51,15 @@ async fn either_link_may_go_silent_and_come_back() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn either_link_may_go_down_and_come_back() {
     let iwarp = || Profile::new().iwarp();
-    with_two_links(async { survive(Fabric::like(iwarp), Fault::Down).await }).await;
+    // The port's event tells of it, and no keepalive.
+    with_two_links(async { survive(Fabric::like(iwarp, 4 * DEADLINE), Fault::Down).await }).await;
 }
 
 #[tokio::test]
 async fn either_device_may_be_removed_and_come_back() {
     let pinning = || Profile::new().pinning();
-    with_two_links(async { survive(Fabric::like(pinning), Fault::Removal).await }).await;
+    with_two_links(async { survive(Fabric::like(pinning, keepalive()), Fault::Removal).await })
+        .await;
 }
 
 #[tokio::test]
@@ -112,7 +114,9 @@ async fn the_loss_of_both_links_is_an_error_and_every_buffer_comes_back() {
         assert!(near.rails().iter().all(|rail| !rail.is_up));
         assert_eq!(fabric.near.stats().failures_timed_out, 1);
         // On Soft-iWARP, an attempt to join holds a thread until the link answers.
-        fabric.repair().await;
+        for link in 0..2 {
+            fabric.undo(Fault::BlackHole, link).await;
+        }
     })
     .await;
 }
