@@ -9,7 +9,7 @@ use crate::{
         rails::{Outcome, Output, RailId, SliceId},
     },
 };
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use std::{
     io::ErrorKind,
     sync::Arc,
@@ -17,6 +17,7 @@ use std::{
 };
 use tokio::{
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    task::unconstrained,
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
@@ -88,8 +89,9 @@ impl Member {
         (self.link.adapter()).is_none_or(|one| !one.device().attributes().acknowledged_sends)
     }
 
-    /// If the link refuses something it has ended, which its reader reports.
-    pub fn carry_out(&self, output: Output<Work>, posting: Posting) {
+    /// Gives the records of a flush that has completed at once. If the link refuses something it has
+    /// ended, which its reader reports.
+    pub fn carry_out(&self, output: Output<Work>, posting: Posting) -> Option<u64> {
         match output {
             Output::Send(message) if posting == Posting::Corked => {
                 let _ = self.link.feed_now(message);
@@ -100,13 +102,17 @@ impl Member {
                 }
             }),
             Output::Flush(records) => {
-                if let Ok(messages) = self.link.start_flush() {
-                    let _ = self.flushes.send((messages, records));
+                let messages = self.link.start_flush().ok()?;
+                // This polls the device once, which can save the sender a sleep.
+                match unconstrained(self.link.sent(messages)).now_or_never() {
+                    Some(outcome) => return outcome.ok().map(|()| records),
+                    None => _ = self.flushes.send((messages, records)),
                 }
             }
             Output::Work { slice, key, work } => drop(self.jobs.send((slice, key, work))),
             Output::Retire => self.retired.cancel(),
         }
+        None
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{
     reactor::{ALL, AfterUnlock, Condition, Monitor, Monitored, Waitable},
 };
 use bytes::Bytes;
+use smallvec::SmallVec;
 use std::{
     collections::HashMap,
     io,
@@ -81,6 +82,17 @@ struct Queued {
     posting: Posting,
 }
 
+/// Where the [`Feeder`] is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Feeding {
+    Idle,
+    /// It is about to take what is queued.
+    Due,
+    Busy,
+    /// It is making this change, and looks again afterwards. A wake-up would recurse.
+    Returning,
+}
+
 pub(super) struct State {
     pub bond: Bond<Work>,
     /// The rails that are not quiet yet.
@@ -96,7 +108,7 @@ pub(super) struct State {
     queued: Vec<Queued>,
     spare: Vec<Queued>,
     feeder: Waker,
-    is_feeding: bool,
+    feeding: Feeding,
     /// For what the change that is being made brings.
     posting: Posting,
 }
@@ -115,7 +127,7 @@ impl State {
             queued: Vec::new(),
             spare: Vec::new(),
             feeder: Waker::noop().clone(),
-            is_feeding: false,
+            feeding: Feeding::Idle,
             posting: Posting::Now,
         }
     }
@@ -219,7 +231,9 @@ impl Waitable for State {
             // One at a time, so that messages keep the order of their calls.
             Awaited::Room if !(has_failed || bond.is_closing()) => return bond.has_room().into(),
             Awaited::Refusal | Awaited::Message | Awaited::Room => true,
-            Awaited::Posted => bond.has_handed_all() && !self.is_feeding,
+            Awaited::Posted => {
+                bond.has_handed_all() && self.queued.is_empty() && self.feeding != Feeding::Busy
+            }
             Awaited::Sent(messages) => bond.has_sent(messages) || bond.has_discarded(messages),
             Awaited::Closed => bond.is_closed() || bond.has_discarded(bond.admitted()),
             Awaited::Call(id) => return ALL * usize::from(bond.has_finished(id)),
@@ -232,13 +246,16 @@ impl Waitable for State {
         ALL * usize::from(holds || has_failed)
     }
 
-    /// Tasks always wait for the end.
+    /// Tasks always wait for the end, and a receiver mostly does.
     fn closed_lines(&self) -> u16 {
         let line = |awaited: Awaited| 1 << awaited.place().0;
-        match self.bond.is_abandoned() || self.bond.failure().is_some() {
-            true => 0,
-            false => line(Awaited::Abandoned) | line(Awaited::Ending),
+        if self.bond.is_abandoned() || self.bond.failure().is_some() {
+            return 0;
         }
+        let has_nothing_to_read = self.bond.unread_messages() == 0 && !self.bond.peer_ended();
+        line(Awaited::Abandoned)
+            | line(Awaited::Ending)
+            | (line(Awaited::Message) * u16::from(has_nothing_to_read))
     }
 
     fn serve(&mut self, message: Message) -> Awaited {
@@ -261,9 +278,15 @@ impl Monitored for State {
                 posting,
             }));
         });
-        if !self.queued.is_empty() && !std::mem::replace(&mut self.is_feeding, true) {
-            after.wake(self.feeder.clone());
-        }
+        self.feeding = match (self.feeding, self.queued.is_empty()) {
+            (Feeding::Idle, false) => {
+                after.wake(self.feeder.clone());
+                Feeding::Due
+            }
+            (Feeding::Returning, false) => Feeding::Due,
+            (Feeding::Returning, true) => Feeding::Idle,
+            (feeding, _) => feeding,
+        };
         self.listing.mark_stale();
         let (messages, work) = self.bond.spent();
         after.drop_messages(messages);
@@ -283,10 +306,13 @@ impl Wake for Feeder {
             return;
         };
         let take = |state: &mut State| {
-            std::mem::replace(&mut state.queued, std::mem::take(&mut state.spare))
+            (state.feeding == Feeding::Due).then(|| {
+                state.feeding = Feeding::Busy;
+                std::mem::replace(&mut state.queued, std::mem::take(&mut state.spare))
+            })
         };
-        let mut batch = monitor.inspect(take);
-        while !batch.is_empty() {
+        while let Some(mut batch) = monitor.inspect(take) {
+            let mut completed = SmallVec::<[_; 2]>::new();
             let mut all = batch.drain(..).peekable();
             while let Some(Queued {
                 rail,
@@ -298,25 +324,19 @@ impl Wake for Feeder {
                     let sends = matches!(next.output, Output::Send(_) | Output::Flush(_));
                     sends && next.rail.id == rail.id && next.posting == posting
                 });
-                rail.carry_out(
-                    output,
-                    if is_followed {
-                        Posting::WithNext
-                    } else {
-                        posting
-                    },
+                let posting = [posting, Posting::WithNext][usize::from(is_followed)];
+                completed.extend(
+                    rail.carry_out(output, posting)
+                        .map(|count| (rail.id, count)),
                 );
             }
             drop(all);
             // The bond has changed since the waiters were last looked at.
-            batch = monitor.update(|state| {
-                state.spare = batch;
-                state.is_feeding = !state.queued.is_empty();
-                if state.is_feeding {
-                    take(state)
-                } else {
-                    Vec::new()
+            monitor.update(|state| {
+                for (rail, records) in completed {
+                    state.bond.handle_completed(rail, records);
                 }
+                (state.spare, state.feeding) = (batch, Feeding::Returning);
             });
         }
     }

@@ -188,6 +188,10 @@ impl<W> Calls<W> {
         id
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.unfinished.is_empty()
+    }
+
     /// The calls below this have all finished.
     pub fn finished(&self) -> u64 {
         (self.unfinished.first_key_value()).map_or(self.opened, |(&id, _)| id)

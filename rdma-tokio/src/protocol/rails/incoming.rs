@@ -7,11 +7,9 @@ use bytes::Bytes;
 use std::collections::BTreeMap;
 
 const OVERRUN: Fault = Fault::Violation("more records than its window allows");
-/// The most unread messages that are left in the frames that brought them.
-const MOST_SHARING: usize = 64;
 
-/// A short body is a slice of its link's frame, all of which it would keep alive while the window
-/// counts only the body.
+/// A short body shares its memory with its neighbours on the link, and would keep all of that
+/// alive while the window counts only the body.
 fn unshared(body: Bytes) -> Bytes {
     match body.len() <= LONGEST_JOINED {
         true => Bytes::copy_from_slice(&body),
@@ -96,15 +94,22 @@ impl Incoming {
             Kind::More => protocol::Kind::More,
             _ => protocol::Kind::Whole,
         };
-        match kind == protocol::Kind::Whole && self.inbox.messages() >= MOST_SHARING {
-            true => self.inbox.push(kind, unshared(body)),
-            false => self.inbox.push(kind, body),
-        }
+        self.inbox.push(kind, body)
     }
 
     /// In a dialogue of short messages it never is, since each record carries the count.
     pub fn is_ack_due(&self) -> bool {
         self.unacknowledged > cost(LONGEST_JOINED) || self.is_calm
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !(self.is_ack_due() || self.has_window_step())
+    }
+
+    #[inline]
+    fn has_window_step(&self) -> bool {
+        self.data_received - self.data_freed >= self.window as u64 / 4
     }
 
     pub fn take_ack(&mut self) -> u32 {
@@ -114,9 +119,7 @@ impl Incoming {
 
     /// What to tell the peer, if that is worth a record and the reader keeps up.
     pub fn take_window(&mut self) -> Option<u64> {
-        let step = self.window / 4;
-        let is_due = self.data_received - self.data_freed >= step as u64;
-        (is_due && !self.inbox.is_over(step)).then(|| {
+        (self.has_window_step() && !self.inbox.is_over(self.window / 4)).then(|| {
             self.data_freed = self.data_received;
             self.data_freed
         })

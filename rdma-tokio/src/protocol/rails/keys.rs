@@ -32,6 +32,11 @@ impl Keys {
         }
     }
 
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.refused.is_none() && self.missing.is_none()
+    }
+
     pub fn take_question(&mut self) -> Option<u32> {
         let (handle, is_asked) = self.missing.as_mut()?;
         (!std::mem::replace(is_asked, true)).then_some(*handle)

@@ -239,7 +239,7 @@ impl<W> Bond<W> {
     pub fn handle_completed(&mut self, id: RailId, records: u64) {
         if let Some(index) = self.index_of(id) {
             let rail = &mut self.rails[index];
-            (rail.completed, rail.acks_since_completion) = (records, 0);
+            (rail.completed, rail.acks_since_completion) = (records.max(rail.completed), 0);
             self.outgoing.advance(&self.rails);
         }
     }

@@ -80,6 +80,11 @@ impl Outgoing {
         self.waiting_cost < WAITING_LIMIT
     }
 
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.controls.is_empty() && self.again.is_empty()
+    }
+
     pub fn has_waiting_data(&self) -> bool {
         !self.waiting.is_empty()
     }

@@ -221,7 +221,7 @@ fn short_records_that_wait_do_not_keep_their_frames() {
             bond.handle_message(0, frame.clone(), Instant::now);
         }
         assert!(bond.failure().is_none());
-        assert!(frames.iter().filter(|frame| !frame.is_unique()).count() <= 64);
+        assert!(frames.iter().all(Bytes::is_unique));
     }
 }
 

@@ -10,7 +10,28 @@ use std::time::Instant;
 
 impl<W> Bond<W> {
     /// Passes all that is due to `emit`. Each rail's link must get its part in this order.
-    pub fn transmit(&mut self, now: impl Fn() -> Instant, mut emit: impl FnMut(RailId, Output<W>)) {
+    #[inline]
+    pub fn transmit(&mut self, now: impl Fn() -> Instant, emit: impl FnMut(RailId, Output<W>)) {
+        if !self.is_idle() {
+            self.transmit_due(now, emit);
+        }
+    }
+
+    /// A quick test that nothing is due, as after most changes in a dialogue.
+    #[inline]
+    fn is_idle(&self) -> bool {
+        let is_idle = |rail: &Rail| !(rail.is_ack_due || rail.is_retirement_due);
+        self.outgoing.is_idle()
+            && self.incoming.is_idle()
+            && self.calls.is_idle()
+            && self.keys.is_idle()
+            && self.awaited <= self.outgoing.sent
+            && !(self.is_closing() || self.peer_ended())
+            && self.rails.iter().all(is_idle)
+    }
+
+    #[inline(never)]
+    fn transmit_due(&mut self, now: impl Fn() -> Instant, mut emit: impl FnMut(RailId, Output<W>)) {
         for rail in &mut self.rails {
             if std::mem::take(&mut rail.is_retirement_due) {
                 emit(rail.id, Output::Retire);

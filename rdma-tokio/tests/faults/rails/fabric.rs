@@ -33,7 +33,7 @@ pub fn with_two_links(test: impl Future<Output = ()>) -> impl Future<Output = ()
     // Each layer of a debug build would keep copies of it on the stack.
     with_link_and(Box::pin(test), || {
         shell(&format!(
-            "printf 'link delete {}%d\\n' 2 3 | timeout 60 rdma -force -batch - || true
+            "for end in 2 3; do timeout 60 rdma link delete {}$end 2>/dev/null || true; done
              {} || true",
             driver(),
             shape(1, "noqueue")
