@@ -15,10 +15,11 @@ const ENTRY_COST: usize = 64;
 const FIRST_ALLOCATION: usize = 1 << 20;
 
 /// A frame's bytes, still in the receive buffer.
-pub(crate) trait Payload: AsRef<[u8]> + Sized {
-    /// Gives them memory of their own, of at most twice their size.
-    fn into_bytes(self) -> Bytes {
-        Bytes::copy_from_slice(self.as_ref())
+pub(crate) trait Payload: AsRef<[u8]> {
+    /// Gives them without a copy, if they can have memory of at most twice their size that way.
+    /// Nothing may read the payload after that.
+    fn take_over(&mut self) -> Option<Bytes> {
+        None
     }
 }
 
@@ -26,8 +27,8 @@ impl Payload for &[u8] {}
 
 /// A message that a rail has delivered, whose memory is bounded already.
 impl Payload for Bytes {
-    fn into_bytes(self) -> Bytes {
-        self
+    fn take_over(&mut self) -> Option<Bytes> {
+        Some(std::mem::take(self))
     }
 }
 
@@ -35,6 +36,9 @@ enum Entry {
     Message(Bytes),
     /// Checked already, and sliced as it is read. It is no longer than a chunk.
     Packed(Bytes),
+    /// The rest of a long packed frame, checked already. Runs are copied out as they are read, so
+    /// that the same few chunks serve again and again while they are in the cache.
+    Frame(Bytes),
 }
 
 /// An offer, and what has arrived behind it before the next.
@@ -47,7 +51,7 @@ struct Offered {
 impl Entry {
     #[inline]
     fn length(&self) -> usize {
-        let (Self::Message(bytes) | Self::Packed(bytes)) = self;
+        let (Self::Message(bytes) | Self::Packed(bytes) | Self::Frame(bytes)) = self;
         bytes.len()
     }
 }
@@ -94,10 +98,10 @@ impl Inbox {
     #[inline]
     pub fn next_offer(&self, limit: usize) -> Option<&Offer> {
         let offer = &self.offered.front()?.offer;
-        let Some(Entry::Message(first) | Entry::Packed(first)) = self.entries.front() else {
+        let Some(first) = self.entries.front() else {
             return Some(offer);
         };
-        let beyond = (self.unread_bytes + offer.length).saturating_sub(first.len().max(limit));
+        let beyond = (self.unread_bytes + offer.length).saturating_sub(first.length().max(limit));
         (self.unread_bytes <= limit || beyond <= limit).then_some(offer)
     }
 
@@ -144,22 +148,23 @@ impl Inbox {
     }
 
     #[inline]
-    pub fn push(&mut self, kind: Kind, payload: impl Payload) -> Result<(), Fault> {
+    pub fn push(&mut self, kind: Kind, mut payload: impl Payload) -> Result<(), Fault> {
         let bytes = payload.as_ref();
         match (kind, self.partial.take()) {
             (Kind::Whole, None) => {
-                self.check_length(bytes.len())?;
+                check_length(bytes.len(), self.max_message)?;
                 let message = match bytes.len() <= Arena::LONGEST {
                     true => self.arena.copy(bytes),
-                    false => payload.into_bytes(),
+                    false => (payload.take_over())
+                        .unwrap_or_else(|| Bytes::copy_from_slice(payload.as_ref())),
                 };
                 self.store(Entry::Message(message), 1);
                 Ok(())
             }
-            (Kind::Packed, None) => self.push_packed(bytes),
+            (Kind::Packed, None) => self.push_packed(payload),
             (Kind::Offer, None) => {
                 let offer = Offer::decode(bytes)?;
-                self.check_length(offer.length)?;
+                check_length(offer.length, self.max_message)?;
                 self.offered_cost += offer.cost();
                 self.offered.push_back(Offered {
                     offer,
@@ -172,7 +177,7 @@ impl Inbox {
                 let (length, start) = (bytes.split_first_chunk::<LENGTH_PREFIX>())
                     .ok_or(Fault::Violation("a first frame without a length"))?;
                 let length = u32::from_be_bytes(*length) as usize;
-                self.check_length(length)?;
+                check_length(length, self.max_message)?;
                 self.extend(
                     Partial {
                         bytes: recycler::take(length),
@@ -189,6 +194,9 @@ impl Inbox {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Bytes> {
+        if let Entry::Frame(_) = self.entries.front()? {
+            self.cut_run();
+        }
         let entry = self.entries.front_mut()?;
         self.messages -= 1;
         if let Entry::Packed(frame) = entry {
@@ -199,7 +207,8 @@ impl Inbox {
                 return Some(frame.split_to(length));
             }
         }
-        let (Entry::Message(message) | Entry::Packed(message)) = self.entries.pop_front()?;
+        let (Entry::Message(message) | Entry::Packed(message) | Entry::Frame(message)) =
+            self.entries.pop_front()?;
         self.unread_bytes -= message.len();
         Some(message)
     }
@@ -251,26 +260,24 @@ impl Inbox {
         Ok(())
     }
 
-    #[inline]
-    fn check_length(&self, length: usize) -> Result<(), Fault> {
-        match length <= self.max_message {
-            true => Ok(()),
-            false => Err(Fault::TooLong {
-                length,
-                limit: self.max_message,
-            }),
-        }
-    }
-
     /// Cuts the frame into runs that fit a chunk, so that a message which is kept holds no more.
-    fn push_packed(&mut self, mut frame: &[u8]) -> Result<(), Fault> {
+    fn push_packed(&mut self, mut payload: impl Payload) -> Result<(), Fault> {
+        if payload.as_ref().len() > Arena::LONGEST
+            && let Some(frame) = payload.take_over()
+        {
+            let (mut checked, mut messages) = (0, 0);
+            while checked < frame.len() {
+                let run = measure_run(&frame[checked..], self.max_message)?;
+                (checked, messages) = (checked + run.0, messages + run.1);
+            }
+            self.store(Entry::Frame(frame), messages);
+            return Ok(());
+        }
+        let mut frame = payload.as_ref();
         loop {
-            let (length, messages) = self.measure_run(frame)?;
+            let (length, messages) = measure_run(frame, self.max_message)?;
             let (run, rest) = frame.split_at(length);
-            let entry = match messages {
-                1 => Entry::Message(self.arena.copy(&run[PACKED_PREFIX..])),
-                _ => Entry::Packed(self.arena.copy(run)),
-            };
+            let entry = copy_run(&mut self.arena, run, messages);
             self.store(entry, messages);
             if rest.is_empty() {
                 return Ok(());
@@ -279,24 +286,54 @@ impl Inbox {
         }
     }
 
-    /// The bytes and the number of the first messages that fit a chunk, or else of the first.
-    fn measure_run(&self, frame: &[u8]) -> Result<(usize, usize), Fault> {
-        const RAGGED: Fault = Fault::Violation("a packed frame whose lengths do not add up");
-        let (mut end, mut messages) = (0, 0);
-        loop {
-            let (length, rest) =
-                (frame[end..].split_first_chunk::<PACKED_PREFIX>()).ok_or(RAGGED)?;
-            let length = usize::from(u16::from_be_bytes(*length));
-            self.check_length(length)?;
-            let next = frame.len() - rest.get(length..).ok_or(RAGGED)?.len();
-            if next > CHUNK && messages > 0 {
-                return Ok((end, messages));
+    /// Makes the start of the first entry, a long frame, an entry of its own.
+    fn cut_run(&mut self) {
+        if let Some(Entry::Frame(frame)) = self.entries.front_mut()
+            && let Ok((length, messages)) = measure_run(frame, self.max_message)
+        {
+            let entry = copy_run(&mut self.arena, &frame[..length], messages);
+            frame.advance(length);
+            if frame.is_empty() {
+                self.entries.pop_front();
             }
-            (end, messages) = (next, messages + 1);
-            if end == frame.len() {
-                return Ok((end, messages));
-            }
+            self.unread_bytes -= length - entry.length();
+            self.entries.push_front(entry);
         }
+    }
+}
+
+#[inline]
+fn copy_run(arena: &mut Arena, run: &[u8], messages: usize) -> Entry {
+    match messages {
+        1 => Entry::Message(arena.copy(&run[PACKED_PREFIX..])),
+        _ => Entry::Packed(arena.copy(run)),
+    }
+}
+
+/// The bytes and the number of the first messages that fit a chunk, or else of the first.
+fn measure_run(frame: &[u8], limit: usize) -> Result<(usize, usize), Fault> {
+    const RAGGED: Fault = Fault::Violation("a packed frame whose lengths do not add up");
+    let (mut end, mut messages) = (0, 0);
+    loop {
+        let (length, rest) = (frame[end..].split_first_chunk::<PACKED_PREFIX>()).ok_or(RAGGED)?;
+        let length = usize::from(u16::from_be_bytes(*length));
+        check_length(length, limit)?;
+        let next = frame.len() - rest.get(length..).ok_or(RAGGED)?.len();
+        if next > CHUNK && messages > 0 {
+            return Ok((end, messages));
+        }
+        (end, messages) = (next, messages + 1);
+        if end == frame.len() {
+            return Ok((end, messages));
+        }
+    }
+}
+
+#[inline]
+fn check_length(length: usize, limit: usize) -> Result<(), Fault> {
+    match length <= limit {
+        true => Ok(()),
+        false => Err(Fault::TooLong { length, limit }),
     }
 }
 
@@ -329,7 +366,13 @@ mod tests {
         }
         for kept in 0..2 * messages.len() {
             let mut inbox = Inbox::new(usize::MAX);
-            inbox.push(Kind::Packed, &packed[..]).unwrap();
+            // Both ways for a frame to arrive: to be copied, and to be taken over.
+            match kept % 2 {
+                0 => inbox.push(Kind::Packed, &packed[..]).unwrap(),
+                _ => inbox
+                    .push(Kind::Packed, Bytes::from(packed.clone()))
+                    .unwrap(),
+            }
             let mut held = None;
             for (index, message) in messages.iter().chain(&messages).enumerate() {
                 if index >= messages.len() {
@@ -339,6 +382,7 @@ mod tests {
                 assert_eq!(received, message);
                 held = held.or((index == kept).then_some(received));
             }
+            assert_eq!((inbox.messages(), inbox.buffered()), (0, 0));
             drop(inbox);
             let (length, held) = held.map(|held| (held.len(), held)).unwrap();
             assert!(!holds_more_than(held, CHUNK.max(2 * length)), "{kept}");

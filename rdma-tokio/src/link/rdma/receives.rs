@@ -283,18 +283,12 @@ impl AsRef<[u8]> for Arrived<'_> {
 
 impl Payload for Arrived<'_> {
     #[inline]
-    fn into_bytes(self) -> Bytes {
-        let Self {
-            large,
-            buffer,
-            range,
-        } = self;
-        // With a replacement in hand, keeping every message stalls nothing.
-        if range.len() >= buffer.size() / 2
-            && let Some(replacement) = large.try_take()
-        {
-            return std::mem::replace(buffer, replacement).freeze(range);
+    fn take_over(&mut self) -> Option<Bytes> {
+        if self.range.len() < self.buffer.size() / 2 {
+            return None;
         }
-        Bytes::copy_from_slice(&buffer.bytes()[range])
+        // With a replacement in hand, keeping every message stalls nothing.
+        let filled = std::mem::replace(self.buffer, self.large.try_take()?);
+        Some(filled.freeze(std::mem::take(&mut self.range)))
     }
 }
