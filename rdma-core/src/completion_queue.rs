@@ -38,6 +38,15 @@ impl CompletionChannel {
             .next_event()
             .map_err(self.0.device.failed("read a completion event"))
     }
+
+    /// As [`next_event`](Self::next_event), for a caller that waits for edges. The descriptor may
+    /// stay readable, which can save a system call.
+    pub fn next_edge(&self) -> Result<Option<u64>> {
+        self.0
+            .ops
+            .next_edge()
+            .map_err(self.0.device.failed("read a completion event"))
+    }
 }
 
 impl AsFd for CompletionChannel {

@@ -81,6 +81,7 @@ pub struct DeviceAttributes {
     /// Whether registered memory counts against `RLIMIT_MEMLOCK`.
     pub pins_memory: bool,
     /// A local key under which sends and WRITEs may read any memory of the process, unregistered.
+    /// Inline data under it may have any length.
     pub source_key: Option<u32>,
 }
 

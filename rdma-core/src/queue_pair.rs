@@ -206,6 +206,12 @@ impl QueuePair {
             .map_err(self.device().failed("stop a queue pair"))
     }
 
+    /// Tells the device that the peer is about to READ under this remote key, and that nothing
+    /// writes to that memory meanwhile. Such a READ may pass the peer's earlier requests.
+    pub fn advise_read(&self, key: u32) {
+        self.ops.advise_read(key);
+    }
+
     /// Posts a chain of requests to the send queue.
     ///
     /// # Errors

@@ -91,6 +91,9 @@ pub(crate) trait AddressOps: Object {}
 
 pub(crate) trait ChannelOps: Object + AsFd {
     fn next_event(&self) -> io::Result<Option<u64>>;
+    fn next_edge(&self) -> io::Result<Option<u64>> {
+        self.next_event()
+    }
     fn create_queue(
         &self,
         id: u64,
@@ -147,6 +150,7 @@ pub(crate) trait QueuePairOps: Object {
     fn activate(&self, first_packet: u32) -> io::Result<()>;
     fn query(&self) -> io::Result<(Route, LinkSettings)>;
     fn set_error(&self) -> io::Result<()>;
+    fn advise_read(&self, _key: u32) {}
     /// # Safety
     /// As for [`crate::QueuePair::post_send`].
     unsafe fn post_send(&self, requests: &[SendRequest<'_>]) -> Result<(), Refusal>;

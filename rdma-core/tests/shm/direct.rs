@@ -29,6 +29,8 @@ enum Memory {
     /// A window over all of them but the last byte.
     Part,
     Heap,
+    /// The heap, with [`QueuePair::advise_read`].
+    Advised,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,13 +68,13 @@ fn own(plan: &Plan, address: &str, memory: Memory, steps: bool) -> ! {
     let (domain, mut heap) = (&end.host.domain, vec![0; SIZE]);
     let pages = Pages::new(SIZE, &[end.host.device.provider().clone()]).unwrap();
     let (start, access) = match memory {
-        Memory::Heap => (heap.as_mut_ptr(), Access::REMOTE_READ),
+        Memory::Heap | Memory::Advised => (heap.as_mut_ptr(), Access::REMOTE_READ),
         _ => (pages.as_ptr(), Access::LOCAL_WRITE | Access::BIND_WINDOW),
     };
     // SAFETY: the process exits before the memory is freed.
     let region = unsafe { MemoryRegion::borrow(domain, start, SIZE, access) }.unwrap();
     region.copy_in(0, &pattern(0, SIZE)).unwrap();
-    let window = (memory != Memory::Heap).then(|| {
+    let window = matches!(memory, Memory::Whole | Memory::Part).then(|| {
         let length = SIZE - usize::from(memory == Memory::Part);
         let window = MemoryWindow::new(domain).unwrap().over(0..length);
         let (region, access) = (&region, Access::REMOTE_READ);
@@ -89,6 +91,9 @@ fn own(plan: &Plan, address: &str, memory: Memory, steps: bool) -> ! {
     let key = window
         .as_ref()
         .map_or(region.remote_key(), MemoryWindow::remote_key);
+    if memory == Memory::Advised {
+        end.queue_pair.advise_read(key);
+    }
     let token = [start.addr() as u64, key.into()].map(u64::to_ne_bytes);
     end.run(SEND, &[end.fill(0, token.as_flattened())]);
 
@@ -165,8 +170,10 @@ impl Reader {
             sink,
             source,
         };
-        // The first READ under a key always asks the owner.
-        reader.fetch(0, PAGE);
+        // Without advice, the first READ under a key asks the owner.
+        if memory != Memory::Advised {
+            reader.fetch(0, PAGE);
+        }
         Some(reader)
     }
 
@@ -266,8 +273,21 @@ fn other_memory_is_read_through_the_kernel_and_never_mapped() {
 }
 
 #[test]
+fn advised_memory_is_read_at_once_even_behind_a_send() {
+    in_own_process(|| {
+        let reader = Reader::of(Memory::Advised, Owner::Willing).unwrap();
+        if !may_read_children() {
+            return reader.assert_needs_the_owner();
+        }
+        reader.owner.stop();
+        reader.end.run(SEND, &[]);
+        reader.fetch(3, SIZE - 3);
+    });
+}
+
+#[test]
 fn a_revoked_key_and_a_range_beyond_a_lease_are_refused() {
-    for memory in [Memory::Whole, Memory::Part, Memory::Heap] {
+    for memory in [Memory::Whole, Memory::Part, Memory::Heap, Memory::Advised] {
         let Some(reader) = Reader::of(memory, Owner::Willing) else {
             continue;
         };

@@ -84,8 +84,10 @@ fn a_parked_ring_is_noticed_by_the_very_next_poll() {
     }
 }
 
-/// Waits as an edge-triggered runtime does: one `next_event` for each edge.
-fn next_completion(host: &Host, edges: &Epoll) -> Completion {
+type ReadEvent = fn(&CompletionChannel) -> rdma_core::Result<Option<u64>>;
+
+/// Waits as an edge-triggered runtime does: it reads one event for each edge.
+fn next_completion(host: &Host, edges: &Epoll, read_event: ReadEvent) -> Completion {
     loop {
         if let Some(completion) = host.try_completion() {
             return completion;
@@ -97,12 +99,21 @@ fn next_completion(host: &Host, edges: &Epoll) -> Completion {
         let patience = EpollTimeout::try_from(PATIENCE).unwrap();
         let woken = edges.wait(&mut [EpollEvent::empty()], patience);
         assert_ne!(woken, Ok(0), "a wake-up was lost");
-        host.channel.next_event().unwrap();
+        read_event(&host.channel).unwrap();
     }
 }
 
 #[test]
 fn sleepers_lose_no_wake_up_and_no_byte_over_messages_of_every_size() {
+    sleep_between_messages(CompletionChannel::next_event);
+}
+
+#[test]
+fn sleepers_that_leave_the_descriptor_readable_lose_no_wake_up() {
+    sleep_between_messages(CompletionChannel::next_edge);
+}
+
+fn sleep_between_messages(read_event: ReadEvent) {
     const MESSAGES: u64 = 3000;
     const SLOT: usize = 80_000;
     let length = |index: u64| 1 + (index * 7919) as usize % [64, 5000, SLOT][index as usize % 3];
@@ -117,7 +128,7 @@ fn sleepers_lose_no_wake_up_and_no_byte_over_messages_of_every_size() {
                 true => end.post(index, SEND, &[end.fill(0, message)]),
                 false => end.receive(index, &[end.segment(0, SLOT)]),
             }
-            let completion = next_completion(&end.host, &edges);
+            let completion = next_completion(&end.host, &edges, read_event);
             assert_eq!((completion.id, completion.status), (index, Status::Success));
             assert!(sends || end.bytes(0, completion.length as usize) == message);
         }
@@ -140,6 +151,24 @@ fn inline_data_that_has_to_wait_is_copied_during_the_post() {
     server.receive(2, &[server.segment(0, 256)]);
     server.succeeds(2);
     assert_eq!(server.bytes(0, 256), pattern(1, 256));
+}
+
+#[test]
+fn inline_data_under_the_source_key_may_outgrow_the_ring() {
+    let (_device, client, server) = plain_pair();
+    let (mut bytes, (sink, room)) = (pattern(1, LARGE), large(&server, 2));
+    server.receive(2, &room);
+    let segments = [Segment {
+        address: bytes.as_ptr().expose_provenance() as u64,
+        length: LARGE as u32,
+        key: client.host.device.attributes().source_key.unwrap(),
+    }];
+    let mut request = SendRequest::new(1, SEND, &segments);
+    request.inline = true;
+    client.post_all(&[request]).unwrap();
+    std::hint::black_box(&mut bytes).fill(0);
+    server.succeeds(2);
+    assert!(contents(&sink, 0, LARGE) == pattern(1, LARGE));
 }
 
 #[test]

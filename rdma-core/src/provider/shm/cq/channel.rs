@@ -44,6 +44,10 @@ impl ChannelOps for CompletionChannel {
         self.sources.next_event()
     }
 
+    fn next_edge(&self) -> io::Result<Option<u64>> {
+        self.sources.next_edge()
+    }
+
     fn create_queue(
         &self,
         id: u64,

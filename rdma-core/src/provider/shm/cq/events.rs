@@ -3,9 +3,12 @@
 //! Its sources are edge-triggered, so each write to one is a fresh edge for whoever watches the
 //! channel, and they need not be read each time.
 
-use crate::provider::shm::{
-    format::DoorbellPage,
-    os::{event_fd, signal},
+use crate::{
+    BriefMutex,
+    provider::shm::{
+        format::DoorbellPage,
+        os::{event_fd, signal},
+    },
 };
 use nix::{
     errno::Errno,
@@ -15,36 +18,37 @@ use nix::{
         eventfd::EventFd,
     },
 };
-use parking_lot::Mutex;
 use std::{
     collections::{HashMap, VecDeque},
     io::{self, Read},
     os::unix::net::UnixStream,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
 };
 
 const EDGES: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLET);
 /// No doorbell has this id.
 const LOCAL: u64 = 0;
-/// A peer writes at most a byte for each arming, and the smallest socket holds this many.
-const ARMS_BETWEEN_READS: u64 = 4;
+/// A peer writes at most a byte for each event, and the smallest socket holds two more than this.
+const EVENTS_BETWEEN_READS: u32 = 4;
 
 /// Everything that can raise an event on one channel.
 pub struct EventSources {
     pub epoll: Epoll,
     local: EventFd,
-    sockets: Mutex<HashMap<u64, Socket>>,
+    sockets: BriefMutex<HashMap<u64, Socket>>,
     /// The ids of the queues that have fired.
-    events: Mutex<VecDeque<u64>>,
+    events: BriefMutex<VecDeque<u64>>,
+    /// How many more events may be taken before the sockets are read.
+    unread_room: AtomicU32,
 }
 
 struct Socket {
     stream: UnixStream,
     notifier: Weak<Notifier>,
-    arms_when_read: u64,
+    page: Arc<DoorbellPage>,
 }
 
 impl EventSources {
@@ -55,8 +59,9 @@ impl EventSources {
         Ok(Self {
             epoll,
             local,
-            sockets: Mutex::default(),
-            events: Mutex::default(),
+            sockets: BriefMutex::default(),
+            events: BriefMutex::default(),
+            unread_room: AtomicU32::new(0),
         })
     }
 
@@ -69,28 +74,45 @@ impl EventSources {
         for source in &ready[..count.unwrap_or(0)] {
             self.read_doorbell(source.data());
         }
+        let is_drained = count.is_some_and(|count| count < ready.len());
+        (self.unread_room).store(EVENTS_BETWEEN_READS * u32::from(is_drained), Relaxed);
+        Ok(self.pop(is_drained))
+    }
+
+    /// Finds the event in memory, where a peer has claimed the wake-up, and leaves the descriptor be.
+    pub fn next_edge(&self) -> io::Result<Option<u64>> {
+        let Some(room) = self.unread_room.load(Relaxed).checked_sub(1) else {
+            return self.next_event();
+        };
+        self.unread_room.store(room, Relaxed);
+        for socket in self.sockets.lock().values() {
+            if !socket.page.is_armed() {
+                self.raise(socket);
+            }
+        }
+        Ok(self.pop(true))
+    }
+
+    fn pop(&self, is_drained: bool) -> Option<u64> {
         let mut events = self.events.lock();
         let event = events.pop_front();
-        if !events.is_empty() || count.is_none_or(|count| count == ready.len()) {
+        if !(events.is_empty() && is_drained) {
             signal(&self.local);
         }
-        Ok(event)
+        event
     }
 
     fn read_doorbell(&self, id: u64) {
-        let mut sockets = self.sockets.lock();
-        let Some(socket) = sockets.get_mut(&id) else {
-            return;
-        };
-        let Some(notifier) = socket.notifier.upgrade() else {
-            return;
-        };
-        let arms = notifier.arms.load(Relaxed);
-        if arms - socket.arms_when_read >= ARMS_BETWEEN_READS {
-            socket.arms_when_read = arms;
-            let _ = socket.stream.read(&mut [0; 512]);
+        if let Some(socket) = self.sockets.lock().get(&id) {
+            let _ = (&socket.stream).read(&mut [0; 512]);
+            self.raise(socket);
         }
-        if notifier.disarm() {
+    }
+
+    fn raise(&self, socket: &Socket) {
+        if let Some(notifier) = socket.notifier.upgrade()
+            && notifier.disarm()
+        {
             self.events.lock().push_back(notifier.queue);
         }
     }
@@ -101,10 +123,9 @@ pub struct Notifier {
     queue: u64,
     sources: Arc<EventSources>,
     /// The doorbells, which are armed whenever the queue is.
-    pages: Mutex<Vec<Arc<DoorbellPage>>>,
+    pages: BriefMutex<Vec<Arc<DoorbellPage>>>,
     /// Written under `pages`.
     armed: AtomicBool,
-    arms: AtomicU64,
 }
 
 impl Notifier {
@@ -112,15 +133,13 @@ impl Notifier {
         Self {
             queue,
             sources: sources.clone(),
-            pages: Mutex::default(),
+            pages: BriefMutex::default(),
             armed: AtomicBool::new(false),
-            arms: AtomicU64::new(0),
         }
     }
 
     pub fn arm(&self) {
         let pages = self.pages.lock();
-        self.arms.fetch_add(1, Relaxed);
         self.armed.store(true, Relaxed);
         pages.iter().for_each(|page| page.arm());
     }
@@ -165,7 +184,7 @@ impl Notifier {
         let socket = Socket {
             stream,
             notifier: Arc::downgrade(self),
-            arms_when_read: 0,
+            page: page.clone(),
         };
         sockets.insert(id, socket);
         let mut pages = self.pages.lock();

@@ -6,7 +6,7 @@ use super::{
     scan::Scan,
 };
 use crate::{
-    Completion, DeviceEvent,
+    BriefMutex, Completion, DeviceEvent,
     error::invalid,
     provider::{
         CompletionQueueOps,
@@ -17,7 +17,6 @@ use crate::{
         },
     },
 };
-use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
     io,
@@ -41,9 +40,9 @@ pub struct Cq {
     pub id: u64,
     pub context: Arc<Context>,
     pub notifier: Arc<Notifier>,
-    pub scan: Mutex<Scan>,
+    pub scan: BriefMutex<Scan>,
     capacity: u32,
-    entries: Mutex<Entries>,
+    entries: BriefMutex<Entries>,
     /// How many entries have been pushed, and how many polled. Written under `entries`.
     pushed: AtomicU64,
     polled: AtomicU64,
@@ -76,9 +75,9 @@ impl CompletionQueue {
             id,
             context: context.clone(),
             notifier: Arc::new(Notifier::new(id, sources)),
-            scan: Mutex::default(),
+            scan: BriefMutex::default(),
             capacity: model.grant("size", entries, limits.max_cq_entries)?,
-            entries: Mutex::default(),
+            entries: BriefMutex::default(),
             pushed: AtomicU64::new(0),
             polled: AtomicU64::new(0),
             scans: AtomicU64::new(0),

@@ -74,7 +74,12 @@ impl Doorbell {
     /// Says whether the caller, who has just marked a slot, must wake the sleeper.
     #[inline]
     pub fn claim_wake_up(&self) -> bool {
-        self.armed.load(Relaxed) != 0 && self.armed.swap(0, Relaxed) != 0
+        self.is_armed() && self.armed.swap(0, Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(Relaxed) != 0
     }
 
     /// The caller must poll afterwards, before it sleeps.

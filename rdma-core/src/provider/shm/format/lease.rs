@@ -9,8 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 const LEASES: usize = if cfg!(all(test, rdma_loom)) { 1 } else { 32 };
 
+/// In a slot's key word.
+const CONSTANT: u64 = 1 << 32;
+
 /// A range of the owner's addresses that `key` opens for reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lease {
     pub slot: u8,
     /// Never 0.
@@ -18,6 +21,8 @@ pub struct Lease {
     pub key: u32,
     pub start: u64,
     pub length: u64,
+    /// No request writes there, so a READ need not wait for earlier ones.
+    pub is_constant: bool,
 }
 
 impl Lease {
@@ -44,25 +49,21 @@ struct Slot {
 pub struct LeaseTable([Slot; LEASES]);
 
 impl LeaseTable {
-    /// `None` if the table is full. Only one thread may publish at a time.
-    pub fn publish(&self, serial: u64, key: u32, start: u64, length: u64) -> Option<Lease> {
+    /// Finds `lease` a slot, unless the table is full. Only one thread may publish at a time.
+    pub fn publish(&self, mut lease: Lease) -> Option<Lease> {
         let index = self
             .0
             .iter()
             .position(|slot| slot.serial.load(Acquire) == 0)?;
         let slot = &self.0[index];
         fence(Release);
-        slot.key.store(key.into(), Relaxed);
-        slot.start.store(start, Relaxed);
-        slot.length.store(length, Relaxed);
-        slot.serial.store(serial, Release);
-        Some(Lease {
-            slot: index as u8,
-            serial,
-            key,
-            start,
-            length,
-        })
+        let flags = CONSTANT * u64::from(lease.is_constant);
+        slot.key.store(flags | u64::from(lease.key), Relaxed);
+        slot.start.store(lease.start, Relaxed);
+        slot.length.store(lease.length, Relaxed);
+        slot.serial.store(lease.serial, Release);
+        lease.slot = index as u8;
+        Some(lease)
     }
 
     /// A peer that sees anything written after this sees the revocation too.
@@ -74,7 +75,8 @@ impl LeaseTable {
     pub fn find(&self, key: u32) -> Option<Lease> {
         self.0.iter().zip(0..).find_map(|(slot, index)| {
             let serial = slot.serial.load(Acquire);
-            if serial == 0 || slot.key.load(Relaxed) != u64::from(key) {
+            let word = slot.key.load(Relaxed);
+            if serial == 0 || word as u32 != key {
                 return None;
             }
             let (start, length) = (slot.start.load(Relaxed), slot.length.load(Relaxed));
@@ -84,6 +86,7 @@ impl LeaseTable {
                 key,
                 start,
                 length,
+                is_constant: word & CONSTANT != 0,
             })
             .filter(|lease| self.holds(lease))
         })

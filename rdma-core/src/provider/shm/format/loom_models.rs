@@ -4,7 +4,7 @@
 
 use super::{
     doorbell::{Doorbell, Parking},
-    lease::LeaseTable,
+    lease::{Lease, LeaseTable},
     ring::{Consumer, Head, LINE, Producer, Tail},
     sync::{AtomicU64, fence},
 };
@@ -187,12 +187,19 @@ fn a_message_that_races_with_parking_is_found() {
 fn a_read_that_passes_its_check_has_nothing_from_after_the_revocation() {
     loom::model(|| {
         let shared = Arc::new((LeaseTable::default(), AtomicU64::new(1)));
-        let lease = shared.0.publish(1, 5, 100, 8).unwrap();
+        let nth = |serial: u64| Lease {
+            serial,
+            key: 4 + serial as u32,
+            start: 100 * serial,
+            length: 8 * serial,
+            ..Lease::default()
+        };
+        let lease = shared.0.publish(nth(1)).unwrap();
         let owner = shared.clone();
         let owner = thread::spawn(move || {
             owner.0.revoke(&lease);
             owner.1.store(2, Relaxed);
-            owner.0.publish(2, 6, 200, 16).unwrap();
+            owner.0.publish(nth(2)).unwrap();
         });
         if let Some(found) = shared.0.find(5) {
             assert_eq!(found, lease);

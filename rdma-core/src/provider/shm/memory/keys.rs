@@ -1,6 +1,6 @@
 //! The memory keys of one protection domain.
 
-use super::lease::{LeaseGuard, Lessee};
+use super::lease::{LeaseGuard, Lessee, Occasion};
 use crate::{Access, RemoteAddress, Segment, error::invalid, provider::shm::model::SOURCE_KEY};
 use parking_lot::{Mutex, RwLock};
 use std::{
@@ -183,12 +183,12 @@ impl KeyTable {
         drop(self.entries.write());
     }
 
-    /// Offers the peer of `queue_pair` a lease on `key`, under which it has just been let read.
-    pub fn lease(&self, queue_pair: u64, key: u32, lessee: &Lessee<'_>, wants: bool) {
+    /// Offers the peer of `queue_pair` a lease on `key`, if it may read under that.
+    pub fn lease(&self, queue_pair: u64, key: u32, lessee: &Lessee<'_>, occasion: Occasion) {
         let entries = self.entries.read();
         if let Some(extent) = entries.get(&key).and_then(|own| own.extent_for(queue_pair))
             && extent.access.contains(Access::REMOTE_READ)
-            && let Some(guard) = LeaseGuard::new(lessee, key, extent.start, extent.length, wants)
+            && let Some(guard) = LeaseGuard::new(lessee, key, extent.start, extent.length, occasion)
         {
             let mut leases = self.leases.lock();
             let guards = leases.entry(key).or_default();

@@ -18,6 +18,16 @@ pub struct Lessee<'a> {
     pub queue_pair: u32,
 }
 
+/// Why a lease is considered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// A READ that only a mapping would speed up.
+    ShortRead,
+    LongRead,
+    /// The owner expects a READ of memory that does not change.
+    Advice,
+}
+
 /// Revokes a lease when it is dropped.
 pub(super) struct LeaseGuard {
     lease: Lease,
@@ -27,20 +37,27 @@ pub(super) struct LeaseGuard {
 }
 
 impl LeaseGuard {
-    /// Gives a lease on these bytes if the peer `wants` one or can map them, and has none yet.
+    /// Gives a lease on these bytes if the peer can use one, and has none yet.
     pub fn new(
         lessee: &Lessee<'_>,
         key: u32,
         start: u64,
         length: u64,
-        wants: bool,
+        occasion: Occasion,
     ) -> Option<Self> {
         let (table, file) = (lessee.rings.leases(), file_of(start, length));
-        if !(wants || file.is_some()) || table.find(key).is_some() {
+        if (occasion == Occasion::ShortRead && file.is_none()) || table.find(key).is_some() {
             return None;
         }
         let (serial, to) = (next_object_id(), lessee.queue_pair);
-        let lease = table.publish(serial, key, start, length)?;
+        let lease = table.publish(Lease {
+            serial,
+            key,
+            start,
+            length,
+            is_constant: occasion == Occasion::Advice,
+            ..Lease::default()
+        })?;
         let mapped_by = file.map(|file| {
             lessee
                 .link

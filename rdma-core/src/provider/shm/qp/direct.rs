@@ -105,6 +105,15 @@ impl Direct {
         ))
     }
 
+    /// Whether the memory behind `shortcut` is the same before and after any request.
+    pub fn is_constant(&self, shortcut: Shortcut) -> bool {
+        match shortcut {
+            Shortcut::Neighbour => false,
+            Shortcut::Mapping(index) => self.mappings[index].0.is_constant,
+            Shortcut::Process(_, lease) => lease.is_constant,
+        }
+    }
+
     /// Carries out `part` of a request, and says whether the peer's key held throughout.
     ///
     /// # Safety

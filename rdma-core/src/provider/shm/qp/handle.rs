@@ -5,7 +5,7 @@ use super::{
     state::{Engine, Failure, Phase, Qp, Target},
 };
 use crate::{
-    Capacity, LinkSettings, Peer, QueuePairType, ReceiveRequest, Route, SendRequest,
+    BriefMutex, Capacity, LinkSettings, Peer, QueuePairType, ReceiveRequest, Route, SendRequest,
     error::invalid,
     provider::{
         QueuePairOps, QueuePairSpec, Refusal, own,
@@ -14,13 +14,12 @@ use crate::{
             error::{Violation, check_port, check_same, opaque_debug, unsupported, within},
             fabric::{Context, Handler, Link},
             format::Message,
-            memory::KeyTable,
+            memory::{KeyTable, Occasion},
             model::{Counted, Object},
             os::Received,
         },
     },
 };
-use parking_lot::Mutex;
 use std::{io, sync::Arc};
 
 pub struct QueuePair {
@@ -77,7 +76,7 @@ impl QueuePair {
                     number,
                     node: node.clone(),
                     queue: queue.clone(),
-                    engine: Mutex::new(engine),
+                    engine: BriefMutex::new(engine),
                 }
             })
         })?;
@@ -217,6 +216,13 @@ impl QueuePairOps for QueuePair {
     fn set_error(&self) -> io::Result<()> {
         self.pair.engine.lock().fail(Failure::Asked);
         Ok(())
+    }
+
+    fn advise_read(&self, key: u32) {
+        let engine = self.pair.engine.lock();
+        if let Some(wire) = &engine.wire {
+            engine.offer_lease(wire, key, Occasion::Advice);
+        }
     }
 
     unsafe fn post_send(&self, requests: &[SendRequest<'_>]) -> Result<(), Refusal> {

@@ -20,7 +20,9 @@ use crate::provider::shm::{
 
 /// The most that is copied at once, and so under the lock of a neighbour's keys.
 const PART: u32 = 128 << 10;
-/// The bytes of such parts that are asked of the peer at a time.
+/// The same for memory that its owner has declared constant, where the owner is not asked to help.
+const CONSTANT_PART: u32 = 512 << 10;
+/// The bytes of parts that are asked of the peer at a time.
 const WINDOW: usize = 384 << 10;
 
 impl Engine {
@@ -37,8 +39,13 @@ impl Engine {
         header.wants_lease = may_skip_rings && wire.direct.wants_lease(header);
         let has_room = requester.reads.len() < self.settings.initiator_depth.into()
             && !(header.wants_lease && requester.read_bytes >= WINDOW);
-        if may_skip_rings
-            && let Some(shortcut) = wire.direct.shortcut(&wire.peer.rings, header)
+        let shortcut = may_skip_rings
+            .then(|| wire.direct.shortcut(&wire.peer.rings, header))
+            .flatten();
+        if let Some(shortcut) = shortcut.filter(|&shortcut| wire.direct.is_constant(shortcut)) {
+            return Ok(Decision::Copy(shortcut, left.min(CONSTANT_PART)));
+        }
+        if let Some(shortcut) = shortcut
             && !(matches!(shortcut, Shortcut::Process(..)) && wire.peer_is_polling() && (has_room || wire.has_responses()))
             // It must come after everything that it could be told apart from.
             && (!is_write || requester.reads.is_empty())

@@ -175,7 +175,9 @@ impl Engine {
             if header.verb.has_response() {
                 return Err(invalid("only sends and WRITEs can be inline"));
             }
-            within("inline length", header.length, self.capacity.inline)?;
+            if !matches!(request.segments, [one] if Some(one.key) == limits.source_key) {
+                within("inline length", header.length, self.capacity.inline)?;
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::{
     provider::shm::{
         error::Violation,
         format::{Frame, Header, LINE, Lane, RING, ResponderState, Verb, Wakeup, Words},
-        memory::{Lessee, scatter},
+        memory::{Lessee, Occasion, scatter},
     },
 };
 use std::{
@@ -53,8 +53,14 @@ impl Engine {
                         return Ok(());
                     }
                     let checked = self.check_request(wire, &header);
-                    if header.verb == Verb::Read && checked.is_ok() && wire.direct.gives_leases {
-                        self.offer_lease(wire, &header);
+                    if header.verb == Verb::Read && checked.is_ok() {
+                        let occasion = match header.wants_lease {
+                            true => Occasion::LongRead,
+                            false => Occasion::ShortRead,
+                        };
+                        self.offer_lease(wire, header.key, occasion);
+                        // The peer uses it once it sees that its earlier requests have been carried out.
+                        wire.publish();
                     }
                     Incoming {
                         header,
@@ -67,15 +73,16 @@ impl Engine {
         }
     }
 
-    fn offer_lease(&self, wire: &mut Wire, read: &Header) {
+    pub(super) fn offer_lease(&self, wire: &Wire, key: u32, occasion: Occasion) {
+        if !wire.direct.gives_leases {
+            return;
+        }
         let lessee = Lessee {
             rings: &wire.own,
             link: &wire.link,
             queue_pair: wire.peer.attach.from.queue_pair,
         };
-        (self.memory.keys).lease(self.id, read.key, &lessee, read.wants_lease);
-        // The peer uses it once it sees that its earlier requests have been carried out.
-        wire.publish();
+        (self.memory.keys).lease(self.id, key, &lessee, occasion);
     }
 
     /// Says whether a fault happened that drops the message; passes on one that ends the connection.

@@ -8,7 +8,7 @@ use super::{
     work::{Receive, Work, WorkState},
 };
 use crate::{
-    Capacity, LinkSettings, QueuePairType, Route, Status,
+    BriefMutex, Capacity, LinkSettings, QueuePairType, Route, Status,
     provider::shm::{
         cq::{Cq, DoorbellSlot},
         error::Violation,
@@ -19,7 +19,6 @@ use crate::{
         os::Timer,
     },
 };
-use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
     io,
@@ -32,7 +31,7 @@ pub struct Qp {
     pub number: u32,
     pub node: Arc<Node>,
     pub queue: Arc<Cq>,
-    pub(super) engine: Mutex<Engine>,
+    pub(super) engine: BriefMutex<Engine>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
