@@ -54,7 +54,6 @@ impl Links {
         fn check_length(length: usize) -> Result<()>;
         fn poll_room(cx: &mut Context<'_>, ticket: &mut Ticket) -> Poll<()>;
         fn feed_now(message: Bytes) -> Result<()>;
-        fn poll_post(cx: &mut Context<'_>, ticket: &mut Ticket, make: impl FnOnce() -> Bytes) -> Poll<Result<()>>;
         fn poll_posted(cx: &mut Context<'_>, ticket: &mut Ticket, has_read_all: bool) -> Poll<Result<()>>;
         fn start_flush() -> Result<u64>;
         fn poll_sent(cx: &mut Context<'_>, ticket: &mut Ticket, messages: u64) -> Poll<Result<()>>;
@@ -66,6 +65,21 @@ impl Links {
         fn claim();
         fn abandon();
         fn stats() -> Stats;
+    }
+
+    /// Rails keep every message to send it again, so they borrow none.
+    #[inline]
+    pub fn poll_post(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        borrowed: Option<&[u8]>,
+        make: impl FnOnce() -> Bytes,
+    ) -> Poll<Result<()>> {
+        match self {
+            Self::One(link) => link.poll_post(cx, ticket, borrowed, make),
+            Self::Rails(rails) => rails.poll_post(cx, ticket, make),
+        }
     }
 
     forward_futures! { std::convert::identity:

@@ -143,17 +143,21 @@ impl Link {
         self.monitor.update(|state| state.feed(message))
     }
 
-    /// Once there is room, makes a message within the limit and posts it.
+    /// Once there is room, posts a message within the limit: `borrowed` if that can go at once, and
+    /// else the one that `make` gives.
     #[inline]
     pub fn poll_post(
         &self,
         cx: &mut Context<'_>,
         ticket: &mut Ticket,
+        borrowed: Option<&[u8]>,
         make: impl FnOnce() -> Bytes,
     ) -> Poll<Result<()>> {
         self.monitor
             .poll_when(cx, ticket, Awaited::Room, |state, _| {
-                if !state.admit(make().into()) {
+                if !(borrowed.is_some_and(|message| state.post_borrowed(message))
+                    || state.admit(make().into()))
+                {
                     return Err(state.refusal());
                 }
                 state.transmit();

@@ -10,7 +10,7 @@ use crate::{
     Error, Result, Stats,
     protocol::{Message, TURN, TransferId},
     queue_pair::{Requests, Status},
-    reactor::{ALL, AfterUnlock, Condition, Monitored, TrafficPattern, Waitable},
+    reactor::{ALL, AfterUnlock, Condition, Monitored, TrafficPattern, Waitable, charge_for_bytes},
 };
 use bytes::Bytes;
 use rdma_core::Completion;
@@ -151,10 +151,29 @@ impl State {
         }
     }
 
+    #[inline(always)]
+    fn refuses(&self) -> bool {
+        self.session.is_closing() || self.status.has_failed() || self.session.peer_stopped()
+    }
+
+    /// Commits a message and posts it from the caller's memory, and says whether it could.
+    pub fn post_borrowed(&mut self, message: &[u8]) -> bool {
+        let is_open = !self.refuses();
+        let Some(rdma) = self.carrier.rdma_mut().filter(|_| is_open) else {
+            return false;
+        };
+        self.pattern.note_sent();
+        let was_posted = rdma.post_borrowed(&mut self.session, &self.status, message);
+        was_posted.unwrap_or_else(|error| {
+            self.status.note_refused_post(error);
+            true
+        })
+    }
+
     /// Commits a message, and says whether it could.
     #[inline(always)]
     pub fn admit(&mut self, message: Message) -> bool {
-        if self.session.is_closing() || self.status.has_failed() || self.session.peer_stopped() {
+        if self.refuses() {
             self.discard(message);
             return false;
         }
@@ -249,6 +268,7 @@ impl State {
         };
         self.changed |= !self.listing.is_stale();
         self.pattern.note_received();
+        charge_for_bytes(message.len());
         if self.carrier.can_refill(&self.session) {
             self.post(true);
         }
@@ -356,7 +376,7 @@ impl Monitored for State {
     }
 
     #[inline]
-    fn hands_over(&mut self) -> bool {
+    fn hands_over(&self) -> bool {
         self.pattern.hands_over()
     }
 }

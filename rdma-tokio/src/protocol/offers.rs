@@ -48,6 +48,12 @@ impl Offer {
         size_of::<Self>() + size_of_val(&*self.extents)
     }
 
+    /// Where it would begin, if the other parts lay beside its longest one.
+    pub fn address(&self) -> u64 {
+        let longest = self.pieces(0, 0).max_by_key(|piece| piece.length);
+        longest.map_or(0, |piece| piece.remote.address.wrapping_sub(piece.address))
+    }
+
     /// The READs that fill the `length` bytes at `address`.
     pub fn pieces(&self, mut address: u64, key: u32) -> impl Iterator<Item = Piece> {
         self.extents.iter().map(move |&(remote, length)| {

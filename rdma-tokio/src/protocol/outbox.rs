@@ -66,15 +66,28 @@ pub(crate) struct DataFrame {
     messages: usize,
 }
 
+impl DataFrame {
+    pub(super) fn whole(length: usize) -> Self {
+        Self {
+            kind: Kind::Whole,
+            length,
+            announced: None,
+            messages: 1,
+        }
+    }
+}
+
 /// A data frame's bytes, where they lie in the outbox.
 #[derive(Clone, Copy)]
 pub(crate) struct Body<'a> {
     pub frame: &'a DataFrame,
+    /// The bytes of a frame that passes the empty outbox by. They last only until it is posted.
+    pub borrowed: Option<&'a [u8]>,
     outbox: &'a Outbox,
 }
 
 impl Body<'_> {
-    /// The bytes, if they lie in one piece.
+    /// The bytes, if the outbox keeps them in one piece.
     #[inline]
     pub fn contiguous(&self) -> Option<&[u8]> {
         let part = self.outbox.queue.front()?;
@@ -86,7 +99,7 @@ impl Body<'_> {
 
     #[inline]
     pub fn copy_to(&self, target: &mut impl BufMut) {
-        if let Some(bytes) = self.contiguous() {
+        if let Some(bytes) = self.borrowed.or(self.contiguous()) {
             return target.put_slice(bytes);
         }
         for Part { bytes, .. } in self.outbox.queue.range(..self.frame.messages) {
@@ -189,6 +202,12 @@ impl Outbox {
             following -= bytes.len() as u32;
             self.queue.push_back(Part { bytes, following });
         }
+    }
+
+    /// Counts a message that has been sent while nothing waited here.
+    pub fn count_passed(&mut self) {
+        self.admitted += 1;
+        self.taken += 1;
     }
 
     /// Holds back what is pushed from now on, until this many `transfers` have been posted.
@@ -298,9 +317,10 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn body<'a>(&'a self, frame: &'a DataFrame) -> Body<'a> {
+    pub fn body<'a>(&'a self, frame: &'a DataFrame, borrowed: Option<&'a [u8]>) -> Body<'a> {
         Body {
             frame,
+            borrowed,
             outbox: self,
         }
     }

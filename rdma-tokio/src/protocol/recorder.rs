@@ -23,6 +23,18 @@ pub(super) fn record(session: &mut Session<()>, longest: usize) -> Frames {
     recorder.frames
 }
 
+/// Gives the frame of `message`, if that can go at once.
+#[cfg(test)]
+pub(super) fn record_borrowed(session: &mut Session<()>, message: &[u8]) -> Option<(u32, Vec<u8>)> {
+    let mut recorder = Recorder {
+        frames: Vec::new(),
+        longest: usize::MAX,
+    };
+    let Ok(was_posted) = session.transmit_borrowed(&mut recorder, message);
+    assert_eq!(recorder.frames.len(), usize::from(was_posted));
+    recorder.frames.pop()
+}
+
 impl Wire for Recorder {
     type Held = ();
     type Error = Infallible;

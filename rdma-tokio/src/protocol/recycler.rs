@@ -5,7 +5,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use std::ops::RangeInclusive;
 
-const SIZES: RangeInclusive<usize> = 128 << 10..=4 << 20;
+const SIZES: RangeInclusive<usize> = 128 << 10..=5 << 20;
 const KEPT: usize = 4;
 
 /// For the whole process, so that idle connections hold none.

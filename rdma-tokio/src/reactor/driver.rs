@@ -2,8 +2,8 @@
 
 use super::{
     SharedCq,
-    imports::{AsyncFd, CompletionChannel, CompletionQueue, Handle, is_single_threaded, yield_now},
-    pacing::{LONGEST_BULK_TURN, SpinPolicy},
+    imports::{AsyncFd, CompletionChannel, CompletionQueue, Handle, Watched},
+    pacing::{LONGEST_BULK_TURN, Spin, SpinPolicy},
     source::{self, Source},
 };
 use crate::{Error, Result, WaitMode};
@@ -22,15 +22,17 @@ pub(super) fn spawn(
     spin_time: Duration,
 ) -> Result<()> {
     let channel = source::register(runtime, channel)?;
-    let mut driver = Driver {
-        completions: queue.completion_queue()?,
-        queue,
-        channel,
-        armed: false,
-        single_threaded: is_single_threaded(runtime),
-    };
+    let (completions, running) = (queue.completion_queue()?, Running(queue.clone()));
     let policy = SpinPolicy::new(spin_time);
     runtime.spawn(async move {
+        let _running = running;
+        let mut driver = Driver {
+            queue,
+            completions,
+            channel,
+            armed: false,
+            task: Watched::new().await,
+        };
         let Err(error) = match mode {
             WaitMode::Events => driver.run_on_events().await,
             WaitMode::Poll => driver.run_polling().await,
@@ -49,7 +51,7 @@ struct Driver {
     channel: AsyncFd<Source<CompletionChannel>>,
     /// An event has been asked for and not yet read.
     armed: bool,
-    single_threaded: bool,
+    task: Watched,
 }
 
 impl Driver {
@@ -69,9 +71,9 @@ impl Driver {
     async fn run_adaptively(&mut self, mut policy: SpinPolicy) -> Forever {
         loop {
             while policy.should_spin() {
-                let paid_off = self.spin(&policy).await?;
-                policy.record_spin(paid_off);
-                if !paid_off {
+                let spin = self.spin(&mut policy).await?;
+                policy.record_spin(spin);
+                if spin != Spin::PaidOff {
                     break;
                 }
             }
@@ -83,32 +85,35 @@ impl Driver {
         }
     }
 
-    /// Says whether a completion came within the spin time.
-    async fn spin(&mut self, policy: &SpinPolicy) -> Result<bool> {
+    /// Polls until a completion comes, and offers the core to other threads in between.
+    async fn spin(&mut self, policy: &mut SpinPolicy) -> Result<Spin> {
         let (started, seen) = (Instant::now(), self.queue.completions());
+        let mut is_in_vain = false;
         loop {
+            if !policy.offer_core(self.queue.pacer(), started, is_in_vain) {
+                return Ok(Spin::Displaced);
+            }
             self.take_turn().await?;
             if self.queue.completions() != seen {
-                return Ok(true);
+                return Ok(Spin::PaidOff);
             }
             if started.elapsed() >= policy.spin_time() {
-                return Ok(false);
+                return Ok(Spin::Wasted);
             }
+            is_in_vain = true;
         }
     }
 
     /// Polls until there is work for another task, or for a short while, and then lets others run.
     async fn take_turn(&mut self) -> Result<()> {
+        let pacer = self.queue.pacer();
         let polls = match self.attend()? {
             true => 1,
-            false => self.queue.pacer().polls_in_turn(),
+            false => pacer.polls_in_turn(),
         };
         let mut bulk_since = None;
         for _ in 0..polls {
             let polled = self.queue.poll();
-            if polled.woke && self.single_threaded && self.hand_over().await {
-                return Ok(());
-            }
             let has_had_enough = polled.was_long
                 && bulk_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_BULK_TURN;
             if polled.woke || polled.more || has_had_enough {
@@ -116,23 +121,12 @@ impl Driver {
             }
             std::hint::spin_loop();
         }
-        // A task that was woken here waits in this worker's LIFO slot until the driver yields.
-        yield_now().await;
+        // A task that was woken here waits in this worker's LIFO slot until the driver yields. The
+        // driver is sure to come back after it, so the task can do the spinning meanwhile.
+        pacer.lend_spin();
+        self.task.yield_now().await;
+        pacer.end_loan();
         Ok(())
-    }
-
-    /// Goes to the back of the run queue, which unlike `yield_now` costs no system call, and says
-    /// whether the woken tasks are waiting again. One in `block_on` needs the real yield.
-    async fn hand_over(&self) -> bool {
-        let mut queued = false;
-        poll_fn(|cx| {
-            if std::mem::replace(&mut queued, true) {
-                return Poll::Ready(self.queue.pacer().all_are_waiting());
-            }
-            cx.waker().wake_by_ref();
-            Poll::Pending
-        })
-        .await
     }
 
     // ANCHOR: drain
@@ -144,7 +138,7 @@ impl Driver {
             self.armed = true;
         }
         while self.queue.poll().more || has_worked {
-            yield_now().await;
+            self.task.yield_now().await;
             has_worked = self.attend()?;
         }
         Ok(())
@@ -170,9 +164,9 @@ impl Driver {
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         loop {
             let ready = ready!(self.channel.poll_read_ready(cx));
-            // One arming gives one event, so the read below always empties the descriptor.
+            // One arming gives one event, so none is left behind by the read below.
             ready.map_err(|_| Error::runtime_gone())?.clear_ready();
-            if self.channel.get_ref().0.next_event()?.is_some() {
+            if self.channel.get_ref().0.next_edge()?.is_some() {
                 self.armed = false;
                 self.queue.count_wakeup();
                 return Poll::Ready(Ok(()));
@@ -182,8 +176,11 @@ impl Driver {
     // ANCHOR_END: event
 }
 
-impl Drop for Driver {
+/// Fails the queue if the runtime drops its driver, even before the first poll.
+struct Running(Arc<SharedCq>);
+
+impl Drop for Running {
     fn drop(&mut self) {
-        self.queue.fail(Error::runtime_gone());
+        self.0.fail(Error::runtime_gone());
     }
 }

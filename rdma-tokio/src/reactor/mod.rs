@@ -17,13 +17,14 @@ mod repeat;
 mod slots;
 mod source;
 mod waiters;
+mod watchdog;
 
 pub(crate) use after_unlock::AfterUnlock;
 pub(crate) use blocking::{Blocking, DropInBackground};
 pub(crate) use cm::{CmEvents, CmRouter, CmStep};
 pub(crate) use device_events::watch_device;
 pub(crate) use monitor::{Monitor, Monitored};
-pub(crate) use pacing::TrafficPattern;
+pub(crate) use pacing::{TrafficPattern, charge_for_bytes};
 pub(crate) use queue::{Handler, SharedCq};
 pub(crate) use queue_pool::{QueuePool, QueueSettings, Reservation};
 pub(crate) use repeat::{Dropped, repeat};

@@ -1,7 +1,7 @@
 //! State behind a lock, and the one way in which tasks wait for it.
 
 use super::{AfterUnlock, Condition, Reservation, SharedCq, Ticket, Waitable, waiters::Waiters};
-use parking_lot::{Mutex, MutexGuard};
+use rdma_core::{BriefGuard, BriefMutex};
 use std::{
     pin::Pin,
     sync::{Arc, Weak},
@@ -26,8 +26,8 @@ pub(crate) trait Monitored: Waitable {
     /// A task has found nothing for it, and is about to yield.
     fn before_waiting(&mut self) {}
 
-    /// That task does yield. Says whether it seems to have left work for another.
-    fn hands_over(&mut self) -> bool {
+    /// Whether that task seems to have left work for another.
+    fn hands_over(&self) -> bool {
         false
     }
 }
@@ -52,10 +52,10 @@ impl<S: Monitored> Locked<S> {
     }
 }
 
-type Guard<'a, S> = MutexGuard<'a, Locked<S>>;
+type Guard<'a, S> = BriefGuard<'a, Locked<S>>;
 
 pub(crate) struct Monitor<S: Waitable> {
-    locked: Mutex<Locked<S>>,
+    locked: BriefMutex<Locked<S>>,
     /// Where the changes come from that tasks wait for, unless a task of the owner's brings them.
     queue: Option<Arc<SharedCq>>,
     runtime: Handle,
@@ -85,7 +85,7 @@ impl<S: Monitored> Monitor<S> {
 
     pub fn on(state: S, queue: Option<Arc<SharedCq>>, runtime: Handle) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
-            locked: Mutex::new(Locked {
+            locked: BriefMutex::new(Locked {
                 state,
                 waiters: Waiters::new(),
                 ticker: Some(this.clone()),
@@ -221,15 +221,15 @@ impl<S: Monitored> Monitor<S> {
         asked: S::Awaited,
     ) -> Poll<(Guard<'a, S>, S::Awaited)> {
         let mut awaited = locked.waiters.awaited(ticket, asked);
-        if locked.state.admits(awaited) == 0 {
+        let mut helps = true;
+        while helps && locked.state.admits(awaited) == 0 {
             locked.state.before_waiting();
+            let may_spin = !locked.state.hands_over();
             match locked.state.is_unchanged() {
                 true => drop(locked),
                 false => Self::unlock(locked),
             }
-            if let Some(queue) = self.queue().filter(|_| awaited.polls_first()) {
-                queue.help();
-            }
+            helps = awaited.polls_first() && self.queue().is_some_and(|own| own.help(may_spin));
             locked = self.locked.lock();
             awaited = locked.waiters.awaited(ticket, asked);
         }

@@ -50,6 +50,7 @@ struct Routing {
 /// What one poll found.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Polled {
+    pub found: bool,
     /// The batch was full, so more may wait.
     pub more: bool,
     pub woke: bool,
@@ -120,14 +121,24 @@ impl SharedCq {
         &self.pacer
     }
 
-    /// Polls once, if that is worth it, for a task that is about to wait.
+    /// Polls for a task that is about to wait: once, or up to the next completion if it `may_spin`
+    /// and the driver has lent it the time. Says whether another call could still spare it the wait.
     #[inline]
-    pub fn help(&self) {
-        if self.pacer.waiter_polls()
-            && let Some(routing) = self.routing.try_lock()
-        {
-            self.dispatch(routing, true);
+    pub fn help(&self, may_spin: bool) -> bool {
+        let polls = self.pacer.polls_for_waiter(may_spin);
+        for poll in 1..=polls {
+            let Some(routing) = self.routing.try_lock() else {
+                return false;
+            };
+            let polled = self.dispatch(routing, true);
+            if polled.found || self.has_deferred.load(Ordering::Relaxed) {
+                let is_alone = polled.found && !(polled.woke || polled.was_long);
+                return self.pacer.note_answer(poll, is_alone);
+            }
+            std::hint::spin_loop();
         }
+        self.pacer.note_no_answer(polls);
+        false
     }
 
     /// Dispatches every completion that is in the queue now, and leaves long work to the driver.
@@ -204,6 +215,7 @@ impl SharedCq {
         let was_long = unfinished.is_some_and(|owner| owner.resume(false, &mut after));
         self.pacer.note_woken(after.woken());
         Polled {
+            found: true,
             more: count == BATCH,
             woke: after.woken() > 0,
             was_long,

@@ -1,6 +1,7 @@
 //! Runtime flavours, wait modes and threads.
 
 use crate::support::*;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use tokio::runtime::{Builder, Runtime};
 
 const MODES: [WaitMode; 3] = [WaitMode::Events, WaitMode::Poll, WaitMode::Adaptive];
@@ -63,6 +64,51 @@ async fn a_tireless_dialogue_lets_timers_run() {
             player.abort();
         }
     }
+}
+
+#[tokio::test]
+async fn megabytes_spend_the_budget_of_the_task_that_receives_them() {
+    let (client, server) = pair_of(config()).await;
+    for (length, goes_on) in [(64, true), (3 << 20, false)] {
+        let receive = async {
+            server.recv().await.unwrap().unwrap();
+            tokio::task::coop::has_budget_remaining()
+        };
+        let (has_budget, ()) = tokio::join!(receive, ok(client.send(vec![7; length])));
+        assert_eq!(has_budget, goes_on, "{length} bytes");
+    }
+}
+
+#[test]
+fn a_task_that_keeps_its_worker_does_not_stop_the_others() {
+    runtime(Builder::new_multi_thread()).block_on(async {
+        let (client, server) = pair_of(config().wait_mode(WaitMode::Poll)).await;
+        let server = Arc::new(server);
+        for _ in 0..5 {
+            // Whichever gets a message first keeps its worker until the other has one too.
+            let arrived = Arc::new(AtomicUsize::new(0));
+            let receivers = [(); 2].map(|()| {
+                let (server, arrived) = (server.clone(), arrived.clone());
+                tokio::spawn(async move {
+                    server.recv().await.unwrap();
+                    arrived.fetch_add(1, SeqCst);
+                    let started = std::time::Instant::now();
+                    while arrived.load(SeqCst) < 2 {
+                        assert!(started.elapsed() < DEADLINE, "the driver is held up");
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
+                })
+            });
+            for _ in &receivers {
+                // The blocked worker may be the one that drives tokio's timers.
+                std::thread::sleep(Duration::from_millis(20));
+                client.send("go").await.unwrap();
+            }
+            for receiver in receivers {
+                receiver.await.unwrap();
+            }
+        }
+    });
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use crate::{
     Params,
     link::{Links, Ticket},
+    reactor::charge_for_bytes,
 };
 use bytes::{Buf, Bytes, BytesMut};
 use std::{
     io::{self, IoSlice},
     task::{Context, Poll, ready},
 };
-use tokio::io::ReadBuf;
+use tokio::{io::ReadBuf, task::coop};
 
 pub(super) struct Reader {
     /// The rest of the message that is being read.
@@ -65,7 +66,7 @@ impl Reader {
             let count = self.unread.len().min(target.remaining());
             target.put_slice(&self.unread[..count]);
             self.advance(count);
-            if target.remaining() > 0 {
+            if target.remaining() > 0 && coop::has_budget_remaining() {
                 self.unread = link.take_waiting().unwrap_or_default();
             }
         }
@@ -105,7 +106,9 @@ impl Writer {
             return Poll::Ready(Ok(0));
         }
         let message = || gather(&mut self.staging, slices, length);
-        ready!(link.poll_post(cx, &mut self.ticket, message))?;
+        let borrowed = slices.first().and_then(|first| first.get(..length));
+        ready!(link.poll_post(cx, &mut self.ticket, borrowed, message))?;
+        charge_for_bytes(length);
         Poll::Ready(Ok(length))
     }
 

@@ -34,7 +34,7 @@ pub(super) struct Chain<'a> {
     requests: SmallVec<[Request; LONGEST]>,
     scratch: &'a mut Scratch,
     used: usize,
-    target: Target<'a>,
+    pub target: Target<'a>,
     /// The inline requests so far.
     pub inline_requests: u64,
 }
@@ -75,9 +75,9 @@ impl<'a> Chain<'a> {
     }
 
     /// # Safety
-    /// Segments that are not inline must stay registered and alive until the request has retired or
-    /// the queue pair is destroyed. For that long nothing may change those that the device reads,
-    /// or touch those that it writes.
+    /// Inline segments must last until the post. Others must stay registered and alive until the
+    /// request has retired or the queue pair is destroyed. For that long nothing may change those
+    /// that the device reads, or touch those that it writes.
     #[inline]
     pub unsafe fn push(
         &mut self,
@@ -115,8 +115,7 @@ impl<'a> Chain<'a> {
             request.inline = matches!(staged.segments, Segments::Inline(_));
             requests.push(request);
         }
-        // SAFETY: inline bytes are in the scratch space, which outlives the call, and whoever pushed
-        // the others has vouched for them, after a partial post too.
+        // SAFETY: whoever pushed the segments has vouched for them, after a partial post too.
         let posted = unsafe { self.target.queue_pair.post_send(&requests) };
         drop(requests);
         self.requests.clear();

@@ -93,16 +93,29 @@ impl Rdma {
             self.sends.stop_waiting();
             return Ok(Leftover::default());
         };
-        if self.pull.is_due(session) {
-            self.pull.advance(session, &self.sends.adapter)?;
-        }
+        let needs_turn =
+            self.pull.is_due(session) && self.pull.advance(session, &self.sends.adapter, !cork)?;
         if self.receives.has_spare() || session.next_receive().is_some() {
             self.receives.refill(session, target)?;
         }
-        match session.has_output() {
-            true => self.sends.transmit(session, target, cork),
-            false => Ok(Leftover::default()),
-        }
+        let mut leftover = match session.has_output() {
+            true => self.sends.transmit(session, target, cork)?,
+            false => Leftover::default(),
+        };
+        leftover.needs_turn |= needs_turn;
+        Ok(leftover)
+    }
+
+    /// Posts `message` straight from the caller's memory, and says whether it could.
+    pub fn post_borrowed(
+        &mut self,
+        session: &mut Session,
+        status: &Status,
+        message: &[u8],
+    ) -> Result<bool> {
+        Target::of(status).map_or(Ok(false), |target| {
+            self.sends.transmit_borrowed(session, target, message)
+        })
     }
 
     /// Hands over a message that has been read whole, and lets others have the turn at the global

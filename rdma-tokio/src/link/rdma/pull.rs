@@ -8,6 +8,9 @@ use crate::{
 };
 use rdma_core::{Access, MemoryRegion};
 
+/// A copy is a sixth faster between addresses that lie alike in their cache lines.
+const LINE: usize = 64;
+
 /// A message on its way in.
 struct Incoming {
     /// Declared first, so that the device lets go before the bytes are freed.
@@ -35,33 +38,49 @@ impl Pull {
         if let Some(Incoming { region, mut bytes }) =
             memory.and_then(|memory| Some(*memory.downcast().ok()?))
         {
-            let length = region.size();
+            let (padding, length) = (bytes.len(), region.size());
             if let Err(error) = region.deregister() {
                 std::mem::forget(bytes);
                 return Err(error.into());
             }
-            // SAFETY: the READs have filled all that was registered.
-            unsafe { bytes.set_len(length) };
-            session.handle_pulled(recycler::freeze(bytes));
+            // SAFETY: the READs have filled all that was registered, which follows the padding.
+            unsafe { bytes.set_len(padding + length) };
+            session.handle_pulled(recycler::freeze(bytes).slice(padding..));
         }
         Ok(())
     }
 
-    /// Finishes one message, and starts on the next.
+    /// Finishes one message, or starts on the next if it `may_start`. Says whether one is left for
+    /// another turn. By then the receiver has often dropped the last, whose buffer is still cached.
     #[inline(never)]
-    pub fn advance(&mut self, session: &mut Session, adapter: &Adapter) -> Result<()> {
-        self.finish(session)?;
-        let Some(offer) = session.next_offer().filter(|_| self.0.is_none()) else {
+    pub fn advance(
+        &mut self,
+        session: &mut Session,
+        adapter: &Adapter,
+        may_start: bool,
+    ) -> Result<bool> {
+        match self.0 {
+            Some(_) => self.finish(session)?,
+            None if may_start => self.start(session, adapter)?,
+            None => {}
+        }
+        Ok(self.is_due(session))
+    }
+
+    fn start(&mut self, session: &mut Session, adapter: &Adapter) -> Result<()> {
+        let Some(offer) = session.next_offer() else {
             return Ok(());
         };
-        let (length, mut bytes) = (offer.length, recycler::take(offer.length));
-        (bytes.try_reserve_exact(length))
+        let (length, mut bytes) = (offer.length, recycler::take(offer.length + LINE));
+        (bytes.try_reserve_exact(length + LINE))
             .map_err(|_| Error::from(Fault::OutOfMemory { length }))?;
+        let padding = (offer.address() as usize).wrapping_sub(bytes.as_ptr().addr()) % LINE;
+        bytes.resize(padding, 0);
         // SAFETY: `Incoming` keeps the vector, untouched, until it has been deregistered.
         let region = unsafe {
             MemoryRegion::borrow(
                 &adapter.domain,
-                bytes.as_mut_ptr(),
+                bytes.spare_capacity_mut().as_mut_ptr().cast(),
                 length,
                 Access::LOCAL_WRITE,
             )

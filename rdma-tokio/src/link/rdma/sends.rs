@@ -117,6 +117,22 @@ impl Sends {
         leftover
     }
 
+    pub fn transmit_borrowed(
+        &mut self,
+        session: &mut Session,
+        target: Target<'_>,
+        message: &[u8],
+    ) -> Result<bool> {
+        let mut scratch = EMPTY_SCRATCH;
+        let mut wire = Staging {
+            sends: self,
+            chain: Chain::new(&mut scratch, target),
+        };
+        let was_posted = session.transmit_borrowed(&mut wire, message);
+        session.stats.inline_requests += wire.chain.inline_requests;
+        was_posted
+    }
+
     #[inline]
     pub fn stop_waiting(&mut self) {
         if let Reserve::Global(permits) = &mut self.reserve {
@@ -253,6 +269,16 @@ impl Wire for Staging<'_> {
                 body.copy_to(&mut space);
             });
             (segments, Carriage::Inline, None)
+        } else if let Some(payload) = body.borrowed
+            && let Some(key) = sends.adapter.device().attributes().source_key
+            && prefix.length == 0
+        {
+            let segment = Segment {
+                address: payload.as_ptr().expose_provenance() as u64,
+                length: payload.len() as u32,
+                key,
+            };
+            (Segments::Inline([segment]), Carriage::Inline, None)
         } else if let Some((payload, held)) = body
             .contiguous()
             .filter(can_gather)
@@ -278,6 +304,7 @@ impl Wire for Staging<'_> {
         };
         // SAFETY: until the request retires, the session keeps what is held and the message that is
         // sent in place, and neither the link's own buffer nor this slot's prefix is used again.
+        // It posts the chain before a borrow ends.
         unsafe { self.chain.push(at.sequence, operation, segments) };
         Ok(sends.staged(bytes, body.frame.length, carriage, held, permit))
     }
@@ -295,6 +322,7 @@ impl Wire for Staging<'_> {
             address: start as u64,
             key: registration.remote_key(),
         };
+        self.chain.target.queue_pair.advise_read(start.key);
         Some((start, Held::Offered(Box::new(registration))))
     }
 

@@ -18,9 +18,14 @@ impl<H> Session<H> {
     #[inline(always)]
     pub fn admit(&mut self, message: Message) {
         self.follow_writes();
-        self.stats.messages_sent += 1;
-        self.stats.bytes_sent += message.length() as u64;
+        self.count_sent(message.length());
         self.outbox.push(message);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, length: usize) {
+        self.stats.messages_sent += 1;
+        self.stats.bytes_sent += length as u64;
     }
 
     /// What is admitted from now on finds every earlier WRITE landed.

@@ -1,7 +1,10 @@
 //! Frames written out byte by byte: those of the book, and those that break each of its rules.
 
 use super::*;
-use crate::protocol::{Features, Message, recorder::record};
+use crate::protocol::{
+    Features, Message,
+    recorder::{record, record_borrowed},
+};
 use bytes::Bytes;
 use rdma_core::{Mtu, RemoteAddress};
 
@@ -103,6 +106,28 @@ fn the_conversation_is_as_the_book_says() {
     exchange(server, client, &[(0x9200_6004, b""), (0x7200_6003, b"")]);
     exchange(client, server, &[(0x8400_0000, b"")]);
     assert!(server.is_finished() && client.peer_ended() && client.peer_stopped());
+}
+
+#[test]
+fn a_borrowed_message_goes_only_if_it_fits_and_passes_nothing() {
+    assert_eq!(
+        record_borrowed(&mut session(Role::Acceptor), b"early"),
+        None
+    );
+    let sender = &mut acceptor();
+    assert_eq!(record_borrowed(sender, &[0; 257]), None);
+    sender.admit(message("first"));
+    assert_eq!(record_borrowed(sender, b"second"), None);
+    assert_eq!(transmit(sender), [(0x1100_0000, b"first".to_vec())]);
+
+    let with_the_last_credit = (0x1900_0000, b"second".to_vec());
+    assert_eq!(
+        record_borrowed(sender, b"second"),
+        Some(with_the_last_credit)
+    );
+    assert_eq!(record_borrowed(sender, b"third"), None);
+    assert!(sender.admitted() == 2 && !sender.has_sent(2));
+    assert!(sender.handle_sent(sender.next_sequence() - 1) && sender.has_sent(2));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use crate::protocol::{
     Carriage, Kind, Piece, Shortage, Size, Staged, Verb, Wire,
     header::Header,
     offers::{EXTENT_LENGTH, put_extent},
+    outbox::DataFrame,
     send_queue::{Purpose, Request},
     sizing,
 };
@@ -41,21 +42,79 @@ impl<H> Session<H> {
         wire: &mut W,
         cork: bool,
     ) -> Result<Leftover, W::Error> {
-        let mut turn = Turn {
-            session: self,
+        let mut turn = Turn::new(self, wire);
+        turn.run(cork)?;
+        Ok(turn.leftover)
+    }
+
+    /// Admits and posts `message`, and says whether it could: only if it fits a frame that can go
+    /// at once. That spares it the copy which would wait in the outbox.
+    pub fn transmit_borrowed<W: Wire<Held = H>>(
+        &mut self,
+        wire: &mut W,
+        message: &[u8],
+    ) -> Result<bool, W::Error> {
+        let can_go = self.ready
+            && self.outbox.is_empty()
+            && !self.has_one_sided_work()
+            && !self.is_reading_alone()
+            && self.check_room_for_data().is_ok()
+            && message.len() <= self.capacity();
+        let frame = DataFrame::whole(message.len());
+        let Some(Ok(staged)) = can_go.then(|| self.stage_frame(wire, &frame, Some(message))) else {
+            return Ok(false);
+        };
+        self.count_sent(message.len());
+        self.outbox.count_passed();
+        let mut turn = Turn::new(self, wire);
+        turn.record(Purpose::Data, None, staged);
+        turn.post_chain().map(|()| true)
+    }
+
+    #[inline(always)]
+    fn check_room_for_data(&self) -> Result<(), Stall> {
+        if self.credits.data() == 0 {
+            return Err(Stall::Credit);
+        }
+        (self.queue.has_room(Purpose::Data))
+            .then_some(())
+            .ok_or(Stall::SendQueue)
+    }
+
+    #[inline(always)]
+    fn stage_frame<W: Wire<Held = H>>(
+        &mut self,
+        wire: &mut W,
+        frame: &DataFrame,
+        borrowed: Option<&[u8]>,
+    ) -> Result<Staged<H>, Shortage> {
+        let header = Header {
+            kind: frame.kind,
+            blocked: self.credits.data() == 1,
+            grant: self.window.grant(),
+        };
+        let body = self.outbox.body(frame, borrowed);
+        let staged = wire.stage_data(self.position(), header.encode(), body)?;
+        self.credits.spend_data();
+        self.window.announce();
+        Ok(staged)
+    }
+}
+
+impl<'a, W: Wire> Turn<'a, W> {
+    #[inline]
+    fn new(session: &'a mut Session<W::Held>, wire: &'a mut W) -> Self {
+        Self {
+            session,
             wire,
             staged: 0,
             holds_memory: false,
             frames_copied: 0,
             pieces_copied: 0,
             leftover: Leftover::default(),
-        };
-        turn.run(cork)?;
-        Ok(turn.leftover)
+        }
     }
-}
 
-impl<W: Wire> Turn<'_, W> {
     #[inline]
     fn run(&mut self, cork: bool) -> Result<(), W::Error> {
         if self.session.is_draining && self.session.queue.is_idle() {
@@ -128,30 +187,14 @@ impl<W: Wire> Turn<'_, W> {
             self.offer_if_longer(length)?;
         }
         let session = &mut *self.session;
-        if session.credits.data() == 0 {
-            return Err(Stall::Credit);
-        }
-        if !session.queue.has_room(Purpose::Data) {
-            return Err(Stall::SendQueue);
-        }
+        session.check_room_for_data()?;
         let (small, mut capacity) = (
             sizing::capacity(Size::Small, session.buffer_size),
             session.capacity(),
         );
         while let Some(frame) = session.outbox.plan(capacity) {
-            let header = Header {
-                kind: frame.kind,
-                blocked: session.credits.data() == 1,
-                grant: session.window.grant(),
-            };
-            match self.wire.stage_data(
-                session.position(),
-                header.encode(),
-                session.outbox.body(&frame),
-            ) {
+            match session.stage_frame(self.wire, &frame, None) {
                 Ok(mut staged) => {
-                    session.credits.spend_data();
-                    session.window.announce();
                     session
                         .outbox
                         .advance(&frame, staged.carriage == Carriage::InPlace);

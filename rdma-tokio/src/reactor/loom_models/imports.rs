@@ -131,7 +131,7 @@ impl Device {
         Ok(count)
     }
 
-    pub fn next_event(&self) -> Result<Option<u64>> {
+    pub fn next_edge(&self) -> Result<Option<u64>> {
         let events = &mut self.queue.lock().events;
         let event = (*events > 0).then_some(0);
         *events = events.saturating_sub(1);
@@ -184,9 +184,13 @@ impl Handle {
     }
 }
 
-/// Other threads can run at any point anyway.
-pub async fn yield_now() {}
+pub struct Watched;
 
-pub fn is_single_threaded(_: &Handle) -> bool {
-    false
+impl Watched {
+    pub async fn new() -> Self {
+        Self
+    }
+
+    /// Other threads can run at any point anyway.
+    pub async fn yield_now(&self) {}
 }

@@ -26,8 +26,7 @@ mod source {
 }
 
 mod pacing {
-    pub(super) use crate::reactor::pacing::LONGEST_BULK_TURN;
-    pub(crate) use crate::reactor::pacing::Pacer;
+    pub(super) use crate::reactor::pacing::{LONGEST_BULK_TURN, Pacer, Spin};
     use std::time::Duration;
 
     /// Spins for one turn before every sleep, whatever the clock says.
@@ -46,7 +45,11 @@ mod pacing {
             true
         }
 
-        pub fn record_spin(&mut self, _: bool) {}
+        pub fn offer_core(&mut self, _: &Pacer, _: std::time::Instant, _: bool) -> bool {
+            true
+        }
+
+        pub fn record_spin(&mut self, _: Spin) {}
 
         pub fn record_sleep(&mut self, _: Duration) {}
     }
@@ -183,7 +186,7 @@ fn no_completion_is_lost_between_spinning_and_sleeping() {
 fn a_helping_task_leaves_nothing_unattended() {
     check(WaitMode::Events, 1, |world| {
         let device = world.beside(|world| world.complete(2 * queue::BATCH + 1));
-        world.queue.help();
+        world.queue.help(false);
         world
             .owner
             .wait_for(|heard| heard.completions == 2 * queue::BATCH + 1);

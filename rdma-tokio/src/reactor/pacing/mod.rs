@@ -2,74 +2,28 @@
 //! message waits for company. tokio does not say which tasks are ready, so these are hints. A wrong
 //! one costs time, and never a wake-up.
 
+mod pacer;
 mod spin;
 
-pub(super) use spin::SpinPolicy;
+pub(super) use pacer::{LONGEST_BULK_TURN, Pacer};
+pub(super) use spin::{Spin, SpinPolicy};
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
-};
+use std::task::{Context, Poll, Waker};
+use tokio::task::coop;
 
-/// Empty polls between two yields: a few microseconds, which is all that other tasks wait. It
-/// outlasts a local round trip, so that an answer seldom finds the driver in a system call.
-const POLLS_PER_TURN: usize = 192;
-/// How long the driver goes on with bulk work that wakes no task. On a multi-thread runtime a yield
-/// wakes another worker, which costs as much as copying two pages of a list.
-pub(super) const LONGEST_BULK_TURN: Duration = Duration::from_micros(150);
+/// With tokio's budget of 128 units, a task yields after 2 MiB.
+const BYTES_PER_UNIT: usize = 16 << 10;
 
-/// The guesses about the tasks of one completion queue.
-#[derive(Default)]
-pub(crate) struct Pacer {
-    /// The turns that the driver keeps short, because another task has work to do.
-    short_turns: AtomicUsize,
-    /// About how many of the tasks that were woken last have not come back to wait.
-    running: AtomicUsize,
-}
-
-impl Pacer {
-    #[inline]
-    pub(super) fn note_woken(&self, tasks: usize) {
-        if tasks > 0 {
-            self.running.store(tasks, Relaxed);
-        }
-    }
-
-    /// A task is ready to run, so the driver should not keep it waiting by spinning.
-    pub fn note_runnable_task(&self) {
-        // Tokio resumes the tasks that yielded in reverse, so the driver can get two turns in a row.
-        self.short_turns.store(2, Relaxed);
-    }
-
-    /// Whether a task that is about to wait polls first, which often saves the hand-off from the
-    /// driver. Of tasks that were woken together only the last does: it finds what the others would.
-    #[inline]
-    pub(super) fn waiter_polls(&self) -> bool {
-        count_down(&self.running) <= 1
-    }
-
-    /// Whether the driver may go on spinning without a real yield, which costs a system call.
-    pub(super) fn all_are_waiting(&self) -> bool {
-        self.running.load(Relaxed) == 0
-    }
-
-    /// How often a spinning driver polls before it yields.
-    pub(super) fn polls_in_turn(&self) -> usize {
-        match count_down(&self.short_turns) {
-            0 => POLLS_PER_TURN,
-            _ => 1,
-        }
-    }
-}
-
-/// Takes one from a hint, without the cost of an atomic update, and gives what it was.
+/// Spends the running task's budget on bytes that it has moved. Counted by calls alone, a task could
+/// copy a hundred megabytes while those that its polls have woken wait on the same worker.
 #[inline]
-fn count_down(hint: &AtomicUsize) -> usize {
-    let count = hint.load(Relaxed);
-    if count > 0 {
-        hint.store(count - 1, Relaxed);
+pub(crate) fn charge_for_bytes(bytes: usize) {
+    let units = 0..(bytes / BYTES_PER_UNIT).min(u8::MAX.into());
+    for _ in units.take_while(|_| coop::has_budget_remaining()) {
+        if let Poll::Ready(unit) = coop::poll_proceed(&mut Context::from_waker(Waker::noop())) {
+            unit.made_progress();
+        }
     }
-    count
 }
 
 /// The guesses about the task of one connection, from its latest messages.
@@ -107,7 +61,7 @@ impl TrafficPattern {
     /// Whether a task that waits again has left the latest message to another task, as an HTTP/2
     /// connection does with a request.
     #[inline]
-    pub fn hands_over(&mut self) -> bool {
-        std::mem::take(&mut self.is_unanswered)
+    pub fn hands_over(&self) -> bool {
+        self.is_unanswered
     }
 }

@@ -1,12 +1,29 @@
-//! Decides whether spinning is worth its CPU time. It has no clock of its own.
+//! Decides whether spinning is worth its CPU time.
 
-use std::time::Duration;
+use super::Pacer;
+use std::time::{Duration, Instant};
 
 const MAX_SCORE: u32 = 16;
 /// A wasted spin costs the whole spin time, and a good one saves only a wake-up.
 const MISS_PENALTY: u32 = 4;
 const FEWEST_SHORT_SLEEPS: u32 = 4;
 const MOST_SHORT_SLEEPS: u32 = 1024;
+/// The longest that a spinner keeps its core without offering it, even while all goes well.
+const BETWEEN_OFFERS: Duration = Duration::from_micros(50);
+/// Offering the core takes less than this, unless another thread takes it.
+const THREAD_SWITCH: Duration = Duration::from_nanos(2500);
+/// Threads that pass the core round bring it back sooner. One that computes keeps it for its slice.
+const TIME_SLICE: Duration = Duration::from_micros(700);
+
+/// How a spin ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::reactor) enum Spin {
+    PaidOff,
+    /// Nothing came within the spin time.
+    Wasted,
+    /// Another thread kept the core for its time slice. A sleeper would have been let in sooner.
+    Displaced,
+}
 
 pub(in crate::reactor) struct SpinPolicy {
     spin_time: Duration,
@@ -17,6 +34,7 @@ pub(in crate::reactor) struct SpinPolicy {
     /// The short sleeps after which spinning is tried again. On one core sleeps are short and yet
     /// spinning never pays, so every failed try doubles this.
     short_sleeps_needed: u32,
+    last_offer: Instant,
 }
 
 impl SpinPolicy {
@@ -26,6 +44,7 @@ impl SpinPolicy {
             score: 0,
             short_sleeps: 0,
             short_sleeps_needed: FEWEST_SHORT_SLEEPS,
+            last_offer: Instant::now(),
         }
     }
 
@@ -37,10 +56,28 @@ impl SpinPolicy {
         self.score > 0
     }
 
-    pub fn record_spin(&mut self, paid_off: bool) {
-        self.score = match paid_off {
-            true => (self.score + 1).min(MAX_SCORE),
-            false => self.score.saturating_sub(MISS_PENALTY),
+    /// Lets another thread have the core if one may be waiting for it, in a spin that `started` then
+    /// and perhaps `is_in_vain` so far. Says whether the core came back soon.
+    pub fn offer_core(&mut self, pacer: &Pacer, started: Instant, is_in_vain: bool) -> bool {
+        if !(is_in_vain
+            || pacer.expects_other_thread()
+            || started > self.last_offer + BETWEEN_OFFERS)
+        {
+            return true;
+        }
+        let offered = Instant::now();
+        std::thread::yield_now();
+        self.last_offer = Instant::now();
+        let away = self.last_offer - offered;
+        pacer.note_crowded(away > THREAD_SWITCH);
+        away < TIME_SLICE
+    }
+
+    pub fn record_spin(&mut self, spin: Spin) {
+        self.score = match spin {
+            Spin::PaidOff => (self.score + 1).min(MAX_SCORE),
+            Spin::Wasted => self.score.saturating_sub(MISS_PENALTY),
+            Spin::Displaced => self.score.saturating_sub(2 * MISS_PENALTY),
         };
         match self.score {
             0 => self.short_sleeps_needed = (self.short_sleeps_needed * 2).min(MOST_SHORT_SLEEPS),
@@ -73,7 +110,11 @@ mod tests {
         let wait = |_: &u32| {
             let spins = policy.should_spin();
             if spins {
-                policy.record_spin(pays_off);
+                policy.record_spin(if pays_off {
+                    Spin::PaidOff
+                } else {
+                    Spin::Wasted
+                });
             }
             if !(spins && pays_off) {
                 policy.record_sleep(gap);
