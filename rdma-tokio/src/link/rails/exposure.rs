@@ -11,7 +11,7 @@ use std::{
     io,
     ops::Range,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -31,6 +31,8 @@ struct Open {
     backing: Option<Arc<Backing>>,
     memory: KeepAlive,
     parts: Vec<(RailId, Exposed)>,
+    /// Those that were there while it was being opened.
+    first_rails: Vec<RailId>,
 }
 
 /// Dropping it tells the peer that the handle is dead.
@@ -97,6 +99,20 @@ impl Rails {
         backing: Option<Arc<Backing>>,
         memory: KeepAlive,
     ) -> Result<Spread> {
+        let open = Open {
+            addresses,
+            rights,
+            backing,
+            memory,
+            parts: Vec::new(),
+            first_rails: Vec::new(),
+        };
+        // Rails that join or end wait for its lock, so it must not depend on its caller's polls.
+        let runtime = self.first().details.blocking.runtime();
+        (runtime.spawn(self.clone().spread(open)).await).map_err(|_| Error::runtime_gone())?
+    }
+
+    async fn spread(self: Arc<Self>, mut open: Open) -> Result<Spread> {
         let exposure = Arc::new(Exposure {
             handle: self.monitor.inspect(|state| {
                 loop {
@@ -110,29 +126,29 @@ impl Rails {
             open: Mutex::new(None),
         });
         let mut locked = exposure.open.lock().await;
-        // The rails that join after this open it themselves.
-        let members = self.monitor.inspect(|state| {
+        // The rails that join after this see to it themselves.
+        self.monitor.inspect(|state| {
             if state.exposures.len() >= MOST_HANDLES {
                 let message = format!("rails carry at most {MOST_HANDLES} grants and shares");
                 return Err(Error::new(io::ErrorKind::OutOfMemory, message));
             }
             state.bond.open_handle(exposure.handle);
             state.exposures.insert(exposure.handle, exposure.clone());
-            Ok(state.members.clone())
+            Ok(())
         })?;
         let handle = Handle {
             rails: self.clone(),
             exposure: exposure.clone(),
         };
-        let mut open = Open {
-            addresses,
-            rights,
-            backing,
-            memory,
-            parts: Vec::new(),
-        };
         let mut failure = None;
-        for rail in members {
+        while let Some(rail) = self.monitor.inspect(|state| {
+            (state
+                .members
+                .iter()
+                .find(|rail| !open.first_rails.contains(&rail.id)))
+            .cloned()
+        }) {
+            open.first_rails.push(rail.id);
             match self.open_on(&rail, &exposure, &mut open).await {
                 Ok(()) => {}
                 Err(error) if rail.link.has_ended() => failure = Some(error),
@@ -166,10 +182,11 @@ impl Rails {
     pub(super) async fn extend_exposures(
         &self,
         rail: &Member,
-        exposures: Vec<Arc<Exposure>>,
+        exposures: Vec<Weak<Exposure>>,
     ) -> Result<()> {
-        for exposure in exposures {
+        for exposure in exposures.iter().filter_map(Weak::upgrade) {
             if let Some(open) = &mut *exposure.open.lock().await
+                && !open.first_rails.contains(&rail.id)
                 && let Err(error) = self.open_on(rail, &exposure, open).await
             {
                 let is_cause = !rail.link.has_ended();
@@ -182,8 +199,8 @@ impl Rails {
 
     /// Frees what a rail that has ended held, so that one that flaps pins no more and more.
     pub(super) async fn prune_exposures(&self, rail: &Member) {
-        let all = (self.monitor).inspect(|state| Vec::from_iter(state.exposures.values().cloned()));
-        for exposure in all {
+        let all = self.monitor.inspect(|state| state.exposures());
+        for exposure in all.iter().filter_map(Weak::upgrade) {
             if let Some(open) = &mut *exposure.open.lock().await
                 && let Some(index) = open.parts.iter().position(|part| part.0 == rail.id)
                 && let Err(error) = open.parts.swap_remove(index).1.close().await

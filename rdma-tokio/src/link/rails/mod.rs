@@ -119,7 +119,7 @@ impl Rails {
             state.bond.add_rail(rail.id, rail.needs_fences());
             state.members.push(rail.clone());
             state.history.note_joined(&rail.link);
-            Ok(state.exposures.values().cloned().collect())
+            Ok(state.exposures())
         })?;
         let details = &rail.link.details;
         let (device, to) = (details.params.device(), details.peer_addr.ip());

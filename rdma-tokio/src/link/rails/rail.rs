@@ -12,7 +12,7 @@ use crate::{
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use std::{
     io::ErrorKind,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 use tokio::{
@@ -136,7 +136,7 @@ impl Rails {
         self: &Arc<Self>,
         rail: Arc<Member>,
         duties: Duties,
-        exposures: Vec<Arc<super::exposure::Exposure>>,
+        exposures: Vec<Weak<super::exposure::Exposure>>,
     ) {
         let runtime = rail.link.details.blocking.runtime().clone();
         let reader = runtime.spawn(self.clone().receive(rail.clone()));

@@ -13,7 +13,7 @@ use crate::{
         Message,
         rails::{Bond, Output},
     },
-    reactor::{ALL, AfterUnlock, Condition, Monitor, Monitored, Waitable},
+    reactor::{ALL, AfterUnlock, Condition, Monitor, Monitored, Waitable, charge_for_bytes},
 };
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -137,6 +137,11 @@ impl State {
         monitor.inspect(|state| state.feeder = feeder.into());
     }
 
+    /// Holding these keeps none open whose owner has dropped it.
+    pub fn exposures(&self) -> Vec<Weak<Exposure>> {
+        self.exposures.values().map(Arc::downgrade).collect()
+    }
+
     /// Admits a message that goes out at once.
     pub fn post(&mut self, message: Bytes) -> Result<()> {
         (self.bond.admit(message.into()).then_some(())).ok_or_else(|| self.refusal())
@@ -181,7 +186,7 @@ impl State {
     pub fn receive(&mut self) -> Result<Option<Bytes>> {
         match self.bond.take_message() {
             None if !self.bond.peer_ended() => Err(self.cause()),
-            message => Ok(message),
+            message => Ok(message.inspect(|message| charge_for_bytes(message.len()))),
         }
     }
 

@@ -48,9 +48,15 @@ impl Work {
                 let write = link.write_list(remotes(addresses), std::mem::take(pages));
                 restore(pages, write.await)?
             }
-            Self::WriteBytes(addresses, parts) => {
-                link.write_list(remotes(addresses), parts.clone()).await?;
-            }
+            Self::WriteBytes(addresses, parts) => match (&addresses[..], &parts[..]) {
+                // This copies what cannot be registered. Nobody would hear of a refusal of the
+                // WRITE in `write_and_notify`.
+                ([address], [part]) => {
+                    let write = link.start_write(remote(address), part.clone())?;
+                    write.finish().await.map(drop)?
+                }
+                _ => (link.write_list(remotes(addresses), parts.clone()).await).map(drop)?,
+            },
             Self::Atomic(address, verb, found) => {
                 *found = link.atomic(*verb, remote(address)).await?
             }

@@ -180,8 +180,10 @@ impl<W> Bond<W> {
 
     /// Whether an abandoned connection has nothing left to say.
     pub fn is_finished(&self) -> bool {
-        self.has_left(self.stop)
-            && (self.end_acknowledged || self.peer_stopped)
+        // On iWARP a record that has left may still be lost with its rail.
+        let has_arrived =
+            matches!(self.stop, Signal::Sent(sequence) if sequence < self.outgoing.acknowledged);
+        ((self.end_acknowledged && has_arrived) || (self.peer_stopped && self.has_left(self.stop)))
             && (!self.peer_ended() || self.answered_end())
     }
 

@@ -146,7 +146,7 @@ pub(super) struct Calls<W> {
     unfinished: BTreeMap<u64, Call<W>>,
     uncollected: BTreeMap<u64, Call<W>>,
     opened: u64,
-    /// The calls up to the latest WRITE, and those that a message has been promised to follow.
+    /// The calls that the next message must follow, and those that one has been promised to follow.
     writes: u64,
     promised: u64,
     /// Work that nobody collects. Its destructors may be the user's, so none runs here.
@@ -218,6 +218,10 @@ impl<W> Calls<W> {
             call.is_abandoned = true;
             if call.plan.effect != Effect::Write || id >= self.promised {
                 call.cancel(None);
+            }
+            // The next message may have the owner revoke the key, which a late slice would meet.
+            if call.assigned > 0 {
+                self.writes = self.writes.max(id + 1);
             }
             return self.finish_if_done(id);
         }

@@ -205,6 +205,7 @@ impl<W> Bond<W> {
             Kind::EndAck => return violation("an answer to an end that was not sent"),
             Kind::Stop => {
                 self.peer_stopped = true;
+                (self.rails.iter_mut()).for_each(|rail| rail.is_ack_due = true);
                 self.outgoing.discard_waiting();
             }
             Kind::Down => self.handle_down(body.get_u32()),

@@ -41,7 +41,7 @@ pub(super) struct Outgoing {
     kept_cost: usize,
     /// The sequence numbers of the records whose rails have failed, in order.
     again: VecDeque<u64>,
-    acknowledged: u64,
+    pub acknowledged: u64,
     /// The records below this are acknowledged, or their links have completed them.
     pub completed: u64,
     /// The cost of all data that has been sent, and of that which the peer has room for again.

@@ -254,3 +254,52 @@ fn a_rail_that_is_down_at_the_peer_before_it_joins_here_gets_no_slice() {
     });
     assert_eq!(keys, [70, 70]);
 }
+
+#[test]
+fn a_message_does_not_overtake_a_read_that_was_dropped_on_its_way() {
+    let mut bond = bond(Role::Connector);
+    bond.handle_message(0, record(Kind::Key, 0, &words(&[7, 0, 70])), Instant::now);
+    let read = bond.open_call(Plan {
+        effect: Effect::Read,
+        handle: 7,
+        span: 0..8,
+        is_serial: false,
+        slices: vec![(8, Some(()))],
+    });
+    let mut away = None;
+    bond.transmit(Instant::now, |_, output| {
+        if let Output::Work { slice, .. } = output {
+            away = Some(slice);
+        }
+    });
+    bond.abandon_call(read);
+    bond.admit(Bytes::from("revoke it").into());
+    assert!(sent(&mut bond).is_empty());
+    bond.handle_returned(0, away.unwrap(), (), Outcome::Done, Instant::now());
+    assert!(sent(&mut bond)[0].ends_with(b"revoke it"));
+}
+
+#[test]
+fn a_dropped_end_stays_until_its_last_words_have_arrived() {
+    let (mut one, mut other) = (bond(Role::Connector), bond(Role::Acceptor));
+    let pass = |from: &mut Bond<()>, to: &mut Bond<()>, rail| {
+        for message in sent(from) {
+            to.handle_message(rail, message, Instant::now);
+        }
+    };
+    one.add_rail(1, true);
+    other.add_rail(1, true);
+    one.close();
+    pass(&mut one, &mut other, 0);
+    other.close();
+    pass(&mut other, &mut one, 0);
+    one.abandon();
+    // They leave, and are lost with their rail.
+    let lost = sent(&mut one).len() as u64;
+    one.handle_completed(0, 1 + lost);
+    assert!(one.is_closed() && one.answered_end() && !one.is_finished());
+    one.handle_failure(0);
+    pass(&mut one, &mut other, 1);
+    pass(&mut other, &mut one, 1);
+    assert!(other.is_closed() && one.is_finished());
+}

@@ -2,7 +2,8 @@
 
 use super::{Fabric, Fault, until_up, with_two_links};
 use crate::support::*;
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt};
+use rdma_core::testing::{Object, Profile};
 use rdma_tokio::Token;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -180,6 +181,36 @@ async fn a_slow_reader_bounds_its_sender_and_holds_up_no_one_sided_call() {
         ErrorKind::PermissionDenied,
         "not of this connection",
     );
+}
+
+#[tokio::test]
+async fn a_grant_that_is_not_polled_does_not_hold_up_an_abort() {
+    let _turn = machine::share().await;
+    let config = config().rails([device()]);
+    let (near, _far) = pair_with(config.clone(), config).await;
+    let mut granting = Box::pin(near.grant(vec![0; 4], Rights::READ));
+    assert!(granting.as_mut().now_or_never().is_none());
+    bounded(near.abort()).await;
+    drop(bounded(granting).await);
+}
+
+#[tokio::test]
+async fn bytes_that_a_rail_cannot_pin_land_before_their_notice() {
+    let _turn = machine::share().await;
+    let rig = Rig::like(|| Profile::new().pinning(), Config::default());
+    let [near, far] = [&rig.near_device, &rig.far_device]
+        .map(|device| endpoint(Config::default().rails([device.name()])));
+    let data = near.register_bytes(pattern(5000, 3)).await.unwrap();
+    let listener = far.listen("127.0.0.1:0").await.unwrap();
+    let near = bounded(near.connect(listener.local_addr())).await.unwrap();
+    let far = bounded(listener.accept()).await.unwrap();
+    let grant = far.grant(vec![0; 5000], Rights::WRITE).await.unwrap();
+    (rig.near_device).fail_creation(Object::Region, 1, nix::libc::ENOMEM);
+    let token = grant.token();
+    let notify = near.write_and_notify(&token, 0, data.clone(), "done");
+    bounded(notify).await.unwrap();
+    bounded(far.recv()).await.unwrap();
+    assert!(grant.revoke().await.unwrap() == data);
 }
 
 #[tokio::test]
