@@ -9,7 +9,7 @@ pub struct Segment {
     pub address: u64,
     /// How many bytes.
     pub length: u32,
-    /// The region's local key; ignored for inline data.
+    /// The region's local key; inline data needs none.
     pub key: u32,
 }
 
@@ -96,7 +96,8 @@ pub struct SendRequest<'a> {
     /// [`max_unsignaled_length`](crate::DeviceAttributes::max_unsignaled_length) must be signalled.
     pub signaled: bool,
     /// Whether the data is copied during the post. For sends and WRITEs within
-    /// [`Capacity::inline`](crate::Capacity::inline).
+    /// [`Capacity::inline`](crate::Capacity::inline), or of one segment under
+    /// [`source_key`](crate::DeviceAttributes::source_key).
     pub inline: bool,
 }
 

@@ -23,8 +23,15 @@ const ALERT_ROUNDS: u32 = 1000;
 /// A driver that has not yielded for so many rounds is no longer watched.
 const IDLE_ROUNDS: u32 = 16;
 
-/// `None` while there is no thread.
-static WATCHES: Mutex<Option<Vec<Watch>>> = Mutex::new(None);
+static PATROL: Mutex<Patrol> = Mutex::new(Patrol {
+    watches: Vec::new(),
+    has_thread: false,
+});
+
+struct Patrol {
+    watches: Vec<Watch>,
+    has_thread: bool,
+}
 
 struct Task {
     /// Odd while it has yielded.
@@ -82,31 +89,33 @@ impl Task {
 #[cold]
 fn watch(task: &Arc<Task>) {
     task.is_watched.store(true, Relaxed);
-    let mut watches = WATCHES.lock();
-    let thread = std::thread::Builder::new().name("rdma-watchdog".into());
-    if watches.is_none()
-        && let Err(error) = thread.spawn(patrol)
-    {
-        return tracing::warn!(%error, "a long task can hold up other connections");
+    let mut patrol = PATROL.lock();
+    if !patrol.has_thread {
+        let thread = std::thread::Builder::new().name("rdma-watchdog".into());
+        patrol.has_thread = (thread.spawn(do_rounds))
+            .inspect_err(
+                |error| tracing::warn!(%error, "a long task can hold up other connections"),
+            )
+            .is_ok();
     }
-    watches.get_or_insert_default().push(Watch {
+    patrol.watches.push(Watch {
         task: task.clone(),
         steps: 0,
         idle_rounds: 0,
     });
 }
 
-fn patrol() {
+fn do_rounds() {
     let mut alert_rounds = 0_u32;
     loop {
         std::thread::sleep(if alert_rounds > 0 { ALERT_ROUND } else { ROUND });
         alert_rounds = alert_rounds.saturating_sub(1);
-        let mut guard = WATCHES.lock();
-        let Some(watches) = guard.as_mut().filter(|watches| !watches.is_empty()) else {
-            *guard = None;
+        let mut patrol = PATROL.lock();
+        if patrol.watches.is_empty() {
+            patrol.has_thread = false;
             return;
-        };
-        watches.retain_mut(|watch| {
+        }
+        patrol.watches.retain_mut(|watch| {
             let steps = watch.task.steps.load(Relaxed);
             if std::mem::replace(&mut watch.steps, steps) != steps {
                 watch.idle_rounds = 0;

@@ -7,6 +7,7 @@ use crate::{
     protocol::{Fault, TransferId, Verb, recycler},
 };
 use rdma_core::{Access, MemoryRegion};
+use tokio::runtime::RuntimeFlavor;
 
 /// A copy is a sixth faster between addresses that lie alike in their cache lines.
 const LINE: usize = 64;
@@ -50,8 +51,9 @@ impl Pull {
         Ok(())
     }
 
-    /// Finishes one message, or starts on the next if it `may_start`. Says whether one is left for
-    /// another turn. By then the receiver has often dropped the last, whose buffer is still cached.
+    /// Finishes one message, and starts on the next. Says whether that is left for another turn, as
+    /// it is on one thread unless it `may_start` and has finished none. By then the receiver has
+    /// often dropped the last, whose buffer is still cached.
     #[inline(never)]
     pub fn advance(
         &mut self,
@@ -59,10 +61,13 @@ impl Pull {
         adapter: &Adapter,
         may_start: bool,
     ) -> Result<bool> {
-        match self.0 {
-            Some(_) => self.finish(session)?,
-            None if may_start => self.start(session, adapter)?,
-            None => {}
+        // A turn wakes the driver, which would wait for this task while other workers were free.
+        let can_put_off =
+            adapter.blocking.runtime().runtime_flavor() == RuntimeFlavor::CurrentThread;
+        let is_put_off = can_put_off && (self.0.is_some() || !may_start);
+        self.finish(session)?;
+        if self.0.is_none() && !is_put_off {
+            self.start(session, adapter)?;
         }
         Ok(self.is_due(session))
     }

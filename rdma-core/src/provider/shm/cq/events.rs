@@ -140,6 +140,10 @@ impl Notifier {
 
     pub fn arm(&self) {
         let pages = self.pages.lock();
+        if self.armed.load(Relaxed) {
+            // A peer may write for each arming, and no event was taken that would count this one.
+            self.sources.unread_room.store(0, Relaxed);
+        }
         self.armed.store(true, Relaxed);
         pages.iter().for_each(|page| page.arm());
     }
