@@ -95,7 +95,7 @@ async fn ipv6_works_on_a_specific_address_and_link_local_needs_its_scope() {
 #[tokio::test]
 async fn the_source_address_follows_connect_from() {
     let sources: [IpAddr; 2] = match in_vm() {
-        true => [[192, 0, 2, 1].into(), add_address("192.0.2.3").await.ip()],
+        true => [[192, 0, 2, 1].into(), add_address("192.0.2.13").await.ip()],
         false => [[127, 0, 0, 1].into(), [127, 0, 0, 3].into()],
     };
     let plain = endpoint(config());

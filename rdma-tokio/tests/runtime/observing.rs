@@ -109,7 +109,7 @@ async fn a_new_address_is_a_gid_change() {
     let endpoint = endpoint(config().device(&name));
     let mut events = ok(endpoint.device_events()).await;
     match is_roce {
-        true => ip("addr add 192.0.2.4/32 dev net0"),
+        true => ip("addr add 192.0.2.14/32 dev net0"),
         false => stand_in.inject_event(DeviceEvent::GidChanged(1)),
     }
     let changed = (name, DeviceEvent::GidChanged(1));

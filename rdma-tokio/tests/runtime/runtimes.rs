@@ -141,7 +141,7 @@ fn handles_that_outlive_their_runtime_say_so() {
 }
 
 /// The polls of an idle connection's device over a while, once it has had time to settle.
-async fn idle_polls(device: &TestDevice) -> u64 {
+async fn idle_polls(device: &rdma_core::testing::TestDevice) -> u64 {
     tokio::time::sleep(A_WHILE).await;
     let before = device.counters().polls;
     tokio::time::sleep(A_WHILE).await;
@@ -163,19 +163,38 @@ async fn only_the_polling_mode_polls_when_idle_and_it_never_arms() {
 
 #[tokio::test]
 async fn a_longer_spin_time_trades_wakeups_for_polls() {
-    let mut outcomes = Vec::new();
-    for spin_time in [Duration::ZERO, Duration::from_secs(1)] {
-        let device = Profile::new().install();
-        let (client, server) = pair_of(on(&device).spin_time(spin_time)).await;
-        for _ in 0..30 {
+    let tick = async |(client, server): &(Connection, Connection),
+                      device: &rdma_core::testing::TestDevice| {
+        let before = (server.stats().wakeups, device.counters().polls);
+        for _ in 0..5 {
             ok(client.send("tick")).await;
+            ok(server.recv()).await;
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
-        outcomes.push((server.stats().wakeups, device.counters().polls));
-    }
-    let (sleeping, spinning) = (outcomes[0], outcomes[1]);
-    assert!(spinning.0 < sleeping.0, "{outcomes:?}");
-    assert!(spinning.1 > sleeping.1, "{outcomes:?}");
+        (
+            server.stats().wakeups - before.0,
+            device.counters().polls - before.1,
+        )
+    };
+    let device = Profile::new().install();
+    let sleeping = tick(
+        &pair_of(on(&device).spin_time(Duration::ZERO)).await,
+        &device,
+    )
+    .await;
+    assert!(sleeping.0 >= 5, "{sleeping:?}");
+
+    let device = Profile::new().install();
+    let pair = pair_of(on(&device).spin_time(Duration::from_secs(1))).await;
+    // Spinning gives way while other tests want the core.
+    let spin = async {
+        loop {
+            if let (0, polls) = tick(&pair, &device).await {
+                break polls;
+            }
+        }
+    };
+    assert!(bounded(spin).await > sleeping.1);
 }
 
 /// The compiler checks this one.

@@ -3,7 +3,10 @@
 use super::{Fabric, Fault, until_up, with_two_links};
 use crate::support::*;
 use futures::{FutureExt, SinkExt, StreamExt};
-use rdma_core::testing::{Object, Profile};
+use rdma_core::{
+    DeviceEvent,
+    testing::{Object, Profile},
+};
 use rdma_tokio::Token;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -199,8 +202,14 @@ async fn bytes_that_a_rail_cannot_pin_land_before_their_notice() {
     let _turn = machine::share().await;
     let rig = Rig::like(|| Profile::new().pinning(), Config::default());
     let [near, far] = [&rig.near_device, &rig.far_device]
-        .map(|device| endpoint(Config::default().rails([device.name()])));
+        .map(|device| endpoint(config().device(device.name()).rails([device.name()])));
+    // A device that is away meets the bytes only when they are written.
+    let mut events = near.device_events().await.unwrap();
+    rig.near_device.inject_event(DeviceEvent::Fatal);
+    bounded(events.next()).await;
     let data = near.register_bytes(pattern(5000, 3)).await.unwrap();
+    assert_eq!(near.stats().registered_bytes, 0);
+    rig.near_device.set_port_active(true);
     let listener = far.listen("127.0.0.1:0").await.unwrap();
     let near = bounded(near.connect(listener.local_addr())).await.unwrap();
     let far = bounded(listener.accept()).await.unwrap();
