@@ -252,9 +252,9 @@ async fn failover(driver: &str) -> Result<()> {
         format!("rdma link delete {driver}3"),
         format!(".ci/second-link {driver}"),
     );
-    // Soft-RoCE takes no connection after its link was down under traffic, until it is added anew.
+    // A Soft-RoCE device that sent while its link was down makes no connection until it is added anew.
     let raise = match driver {
-        "rxe" => format!("{remove}; {add}"),
+        "rxe" => format!("rdma link delete rxe2; {remove}; {add}"),
         _ => add.clone(),
     };
     let mut client = Client::start(driver, Path::Rails).await?;

@@ -157,7 +157,10 @@ async fn attempt(
         let (owner, own) = (resources.clone(), port.clone());
         let like = rails.first().details.local_addr.ip().to_canonical();
         let locate = move || {
-            let provider = owner.adapter(&own.device)?.device().provider().clone();
+            let adapter = owner.adapter(&own.device)?;
+            // A request through a port that is down would use up the whole attempt.
+            adapter.active_port(Some(own.number))?;
+            let provider = adapter.device().provider().clone();
             Ok((provider, own.address(&owner, like)?))
         };
         let (provider, source) = resources.blocking.run(locate).await?;

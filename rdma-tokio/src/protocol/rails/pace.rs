@@ -9,6 +9,10 @@ const REVISIT: Duration = Duration::from_secs(1);
 /// Enough to keep a rail busy, and all that one gets before it has been measured.
 const FEWEST_SLICES: usize = 2;
 const MOST_SLICES: usize = 128;
+/// A rail gets work for this long and for a few of its round trips. The rest is given out later,
+/// when an error in the rates has shown.
+const LEAD: Duration = Duration::from_millis(10);
+const ROUND_TRIPS: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -19,12 +23,15 @@ pub(super) struct Pace {
     /// It has carried `carried` bytes in this time.
     busy: Duration,
     carried: usize,
+    /// How long the latest slice took that had none before it, and whether one is under way.
+    round_trip: Duration,
+    is_first: bool,
 }
 
 impl Pace {
     pub fn start(&mut self, length: usize, now: Instant) {
         if self.slices == 0 {
-            self.since = Some(now);
+            (self.since, self.is_first) = (Some(now), true);
         }
         self.slices += 1;
         self.queued += length;
@@ -36,12 +43,18 @@ impl Pace {
         if self.busy > MEMORY.0 || self.carried > MEMORY.1 {
             (self.busy, self.carried) = (self.busy / 2, self.carried / 2);
         }
-        self.busy += now - self.since.replace(now).unwrap_or(now);
+        let time = now - self.since.replace(now).unwrap_or(now);
+        if std::mem::take(&mut self.is_first) {
+            self.round_trip = time;
+        }
+        self.busy += time;
         self.carried += length;
     }
 
     pub fn has_room(&self, limit: usize) -> bool {
-        self.slices < FEWEST_SLICES || (self.queued < limit && self.slices < MOST_SLICES)
+        let lead = (LEAD + ROUND_TRIPS * self.round_trip).as_nanos();
+        let is_full = self.queued >= limit || self.nanos_for(0).is_some_and(|nanos| nanos > lead);
+        self.slices < FEWEST_SLICES || (!is_full && self.slices < MOST_SLICES)
     }
 
     fn needs_measuring(&self, now: Instant) -> bool {
@@ -57,8 +70,8 @@ impl Pace {
     }
 }
 
-/// The rail for a slice of `length` bytes. If the one that would finish it first holds `limit`
-/// bytes already, waiting for that one is quicker than taking another.
+/// The rail for a slice of `length` bytes. If the one that would finish it first has no room,
+/// waiting for that one is quicker than taking another.
 pub(super) fn choose<'a>(
     mut rails: impl Iterator<Item = (usize, &'a Pace)> + Clone,
     length: usize,
@@ -71,4 +84,30 @@ pub(super) fn choose<'a>(
         .filter(|(.., pace)| pace.has_room(limit));
     let unknown = rails.find(|(_, pace)| pace.needs_measuring(now));
     (unknown.map(|(index, _)| index)).or(first.map(|(_, index, _)| index))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLICE: usize = 64 << 10;
+
+    /// The slices that a rail takes, after it has carried 20, the first of them in `round_trip`.
+    fn room(round_trip: Duration, each: Duration) -> usize {
+        let (mut pace, now) = (Pace::default(), Instant::now());
+        (0..20).for_each(|_| pace.start(SLICE, now));
+        (0..20).for_each(|index| pace.finish(SLICE, now + round_trip + each * index));
+        while pace.has_room(100 * SLICE) {
+            pace.start(SLICE, now);
+        }
+        pace.slices
+    }
+
+    #[test]
+    fn a_slow_rail_is_given_little_ahead_but_a_fast_or_distant_one_is_filled() {
+        let micros = Duration::from_micros;
+        assert_eq!(room(micros(13_000), micros(13_000)), 4);
+        assert_eq!(room(micros(20), micros(5)), 100);
+        assert!(room(micros(80_000), micros(50)) > 60);
+    }
 }
