@@ -22,7 +22,7 @@ const LARGEST_BUFFER: usize = 1 << 31;
 /// Keeps a pool that really needs all of its budget from registering over and over.
 const TRIM_DELAY: Duration = Duration::from_millis(250);
 /// Buffers that nobody has taken for a whole one of these are given back.
-const IDLE_INTERVAL: Duration = Duration::from_secs(4);
+const IDLE_INTERVAL: Duration = Duration::from_secs(3);
 
 type SizeClasses = Mutex<BTreeMap<usize, Arc<SizeClass>>>;
 
