@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use std::{
     any::Any,
     cell::Cell,
+    mem::ManuallyDrop,
     panic::{AssertUnwindSafe, catch_unwind},
     task::Waker,
 };
@@ -18,6 +19,12 @@ thread_local! {
 /// declare it before the guard.
 #[derive(Default)]
 pub(crate) struct AfterUnlock {
+    /// Most unlocks find no work, and should not pay for the destructors of three empty lists.
+    work: ManuallyDrop<Work>,
+}
+
+#[derive(Default)]
+struct Work {
     wakers: SmallVec<[Waker; 4]>,
     messages: Vec<Bytes>,
     values: Vec<Box<dyn Any + Send>>,
@@ -26,13 +33,13 @@ pub(crate) struct AfterUnlock {
 impl AfterUnlock {
     #[inline]
     pub fn wake(&mut self, waker: Waker) {
-        self.wakers.push(waker);
+        self.work.wakers.push(waker);
     }
 
     /// The tasks that will be woken.
     #[inline]
     pub fn woken(&self) -> usize {
-        self.wakers.len()
+        self.work.wakers.len()
     }
 
     /// Takes all of `messages`.
@@ -41,31 +48,35 @@ impl AfterUnlock {
         if messages.is_empty() {
             return;
         }
-        if self.messages.is_empty() {
+        if self.work.messages.is_empty() {
             let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-            self.messages = std::mem::replace(messages, spare);
+            self.work.messages = std::mem::replace(messages, spare);
         } else {
-            self.messages.append(messages);
+            self.work.messages.append(messages);
         }
     }
 
     #[inline]
     pub fn drop_values(&mut self, values: &mut Vec<Box<dyn Any + Send>>) {
         if !values.is_empty() {
-            self.values.append(values);
+            self.work.values.append(values);
         }
     }
 
     #[inline(never)]
     fn run(&mut self) {
-        if !self.messages.is_empty() {
-            drop_each(&mut self.messages);
-            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.messages)));
+        let work = &mut *self.work;
+        if !work.messages.is_empty() {
+            let mut messages = std::mem::take(&mut work.messages);
+            drop_each(&mut messages);
+            let _ = SPARE.try_with(|spare| spare.set(messages));
         }
-        drop_each(&mut self.values);
-        self.wakers.reverse();
-        while let Some(waker) = self.wakers.pop() {
-            waker.wake();
+        if !work.values.is_empty() {
+            drop_each(&mut std::mem::take(&mut work.values));
+        }
+        match work.wakers.len() {
+            0 | 1 => work.wakers.pop().into_iter().for_each(Waker::wake),
+            _ => (std::mem::take(&mut work.wakers).into_iter()).for_each(Waker::wake),
         }
     }
 }
@@ -73,7 +84,8 @@ impl AfterUnlock {
 impl Drop for AfterUnlock {
     #[inline]
     fn drop(&mut self) {
-        if !(self.wakers.is_empty() && self.messages.is_empty() && self.values.is_empty()) {
+        let work = &self.work;
+        if !(work.wakers.is_empty() && work.messages.is_empty() && work.values.is_empty()) {
             self.run();
         }
     }
