@@ -25,7 +25,7 @@ pub(crate) enum Links {
 
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
-        #[inline]
+        #[inline(always)]
         pub fn $name(&self, $($argument: $type),*) $(-> $output)? {
             match self {
                 Self::One(link) => link.$name($($argument),*),
@@ -53,6 +53,7 @@ impl Links {
     forward! {
         fn check_length(length: usize) -> Result<()>;
         fn poll_room(cx: &mut Context<'_>, ticket: &mut Ticket) -> Poll<()>;
+        fn poll_feed(cx: &mut Context<'_>, ticket: &mut Ticket, message: &mut Option<Bytes>) -> Poll<Result<()>>;
         fn feed_now(message: Bytes) -> Result<()>;
         fn poll_posted(cx: &mut Context<'_>, ticket: &mut Ticket, has_read_all: bool) -> Poll<Result<()>>;
         fn start_flush() -> Result<u64>;
@@ -83,9 +84,6 @@ impl Links {
     }
 
     forward_futures! { std::convert::identity:
-        fn feed(message: Bytes) -> Result<()>;
-        fn sent(messages: u64) -> Result<()>;
-        fn recv() -> Result<Option<Bytes>>;
         fn recv_many(messages: &mut Vec<Bytes>, limit: usize) -> Result<usize>;
         fn close_confirmed() -> Result<()>;
         fn peer_closed() -> Result<()>;

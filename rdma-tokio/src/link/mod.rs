@@ -8,6 +8,7 @@ mod links;
 mod lists;
 mod one_sided;
 mod params;
+mod polling;
 mod rails;
 mod rdma;
 mod rest;
@@ -115,29 +116,25 @@ impl Link {
             }))
     }
 
-    /// Admits the message when there is room, and only in the poll that resolves.
-    #[inline]
-    pub fn feed(&self, message: Bytes) -> impl Future<Output = Result<()>> {
-        let limit = self.max_message_size;
-        let awaited = match message.len() <= limit {
-            true => Awaited::Room,
-            false => Awaited::Refusal,
-        };
-        self.monitor.when(awaited, move |state, _| {
-            if message.len() <= limit {
-                return state.feed(message);
-            }
-            let error = too_long(message.len(), limit);
-            state.discard(message.into());
-            Err(error)
-        })
+    /// Admits a message within the limit when there is room, and only in the poll that resolves.
+    #[inline(always)]
+    pub fn poll_feed(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        message: &mut Option<Bytes>,
+    ) -> Poll<Result<()>> {
+        self.monitor
+            .poll_when(cx, ticket, Awaited::Room, |state, _| {
+                message.take().map_or(Ok(()), |message| state.feed(message))
+            })
     }
 
     pub fn poll_room(&self, cx: &mut Context<'_>, ticket: &mut Ticket) -> Poll<()> {
         self.monitor.poll_when(cx, ticket, Awaited::Room, |_, _| ())
     }
 
-    /// As [`feed`](Self::feed), after [`poll_room`](Self::poll_room).
+    /// As [`poll_feed`](Self::poll_feed), after [`poll_room`](Self::poll_room).
     pub fn feed_now(&self, message: Bytes) -> Result<()> {
         self.check_length(message.len())?;
         self.monitor.update(|state| state.feed(message))
@@ -214,13 +211,7 @@ impl Link {
             })
     }
 
-    #[inline]
-    pub fn recv(&self) -> impl Future<Output = Result<Option<Bytes>>> {
-        self.monitor
-            .when(Awaited::Message, |state, _| state.receive())
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn poll_recv(
         &self,
         cx: &mut Context<'_>,

@@ -27,16 +27,16 @@ impl Rails {
         )
     }
 
-    pub fn feed(&self, message: Bytes) -> impl Future<Output = Result<()>> {
-        let limit = self.max_message_size;
-        let awaited = [Awaited::Refusal, Awaited::Room][usize::from(message.len() <= limit)];
+    #[inline(never)]
+    pub fn poll_feed(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        message: &mut Option<Bytes>,
+    ) -> Poll<Result<()>> {
         self.monitor
-            .when(awaited, move |state, _| match message.len() {
-                length if length <= limit => state.feed(message),
-                length => {
-                    state.bond.spent().0.push(message);
-                    Err(too_long(length, limit))
-                }
+            .poll_when(cx, ticket, Awaited::Room, |state, _| {
+                message.take().map_or(Ok(()), |message| state.feed(message))
             })
     }
 
@@ -90,16 +90,7 @@ impl Rails {
         (self.monitor).poll_when(cx, ticket, awaited, |state, _| state.sent(messages))
     }
 
-    pub fn sent(&self, messages: u64) -> impl Future<Output = Result<()>> {
-        (self.monitor).when(Awaited::Sent(messages), move |state, _| {
-            state.sent(messages)
-        })
-    }
-
-    pub fn recv(&self) -> impl Future<Output = Result<Option<Bytes>>> {
-        (self.monitor).when(Awaited::Message, |state, _| state.receive())
-    }
-
+    #[inline(never)]
     pub fn poll_recv(
         &self,
         cx: &mut Context<'_>,
