@@ -3,8 +3,14 @@
 use crate::common::{bounded, config, pair, pair_with, pattern};
 use futures::{FutureExt, SinkExt, StreamExt};
 use rdma_tokio::{ByteStream, Config};
-use std::io::{ErrorKind, IoSlice};
-use tokio::io::{self, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use std::{
+    io::{ErrorKind, IoSlice},
+    time::Duration,
+};
+use tokio::{
+    io::{self, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    time::timeout,
+};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 pub async fn streams() -> (ByteStream, ByteStream) {
@@ -120,7 +126,10 @@ async fn a_vectored_write_is_one_message_within_the_limit() {
 async fn flush_waits_for_an_idle_reader_and_fails_when_that_leaves() {
     let (client, server) = pair_with(shallow(), shallow()).await;
     let mut client = client.into_stream();
-    client.write_all(&pattern(5 * 1024, 0)).await.unwrap();
+    // More than any window, also that of rails.
+    let data = pattern(1 << 20, 0);
+    let stalled = timeout(Duration::from_millis(500), client.write_all(&data)).await;
+    assert!(stalled.is_err());
     assert!(client.flush().now_or_never().is_none());
     drop(server);
     let lost = bounded(client.flush()).await.unwrap_err();

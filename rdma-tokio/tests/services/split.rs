@@ -65,12 +65,14 @@ async fn the_sink_refuses_long_and_late_messages() {
 
 #[tokio::test]
 async fn an_idle_reader_holds_the_sink_back() {
-    let small = || config().send_depth(2).recv_depth(2).buffer_size(1024);
+    // Few of these fill the smallest window of rails too.
+    const LENGTH: usize = 64 << 10;
+    let small = || config().send_depth(2).recv_depth(2).buffer_size(LENGTH);
     let (client, server) = pair_with(small(), small()).await;
     let (mut sink, _stream) = client.into_split();
     let mut fed = 0;
     for _ in 0..100 {
-        if let Some(outcome) = sink.feed(pattern(1024, fed)).now_or_never() {
+        if let Some(outcome) = sink.feed(pattern(LENGTH, fed)).now_or_never() {
             outcome.unwrap();
             fed += 1;
         }
@@ -80,5 +82,9 @@ async fn an_idle_reader_holds_the_sink_back() {
 
     drop(sink);
     let received: Vec<_> = bounded(server.into_split().1.try_collect()).await.unwrap();
-    assert!(received.into_iter().eq((0..fed).map(|n| pattern(1024, n))));
+    assert!(
+        received
+            .into_iter()
+            .eq((0..fed).map(|n| pattern(LENGTH, n)))
+    );
 }
