@@ -85,7 +85,6 @@ impl Links {
 
     forward_futures! { std::convert::identity:
         fn recv_many(messages: &mut Vec<Bytes>, limit: usize) -> Result<usize>;
-        fn close_confirmed() -> Result<()>;
         fn peer_closed() -> Result<()>;
     }
 

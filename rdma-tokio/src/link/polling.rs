@@ -34,6 +34,10 @@ impl Links {
         self.polling(move |links, cx, ticket| links.poll_sent(cx, ticket, messages))
     }
 
+    pub fn close_confirmed(&self) -> impl Future<Output = Result<()>> {
+        self.polling(Self::poll_close_confirmed)
+    }
+
     #[inline(always)]
     fn polling<T, F>(&self, poll: F) -> Polling<'_, F>
     where

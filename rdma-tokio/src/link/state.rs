@@ -185,7 +185,7 @@ impl State {
 
     /// Drops a message after unlocking.
     #[cold]
-    pub fn discard(&mut self, message: Message) {
+    fn discard(&mut self, message: Message) {
         self.changed = true;
         self.session
             .spent()

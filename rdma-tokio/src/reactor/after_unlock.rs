@@ -63,6 +63,7 @@ impl AfterUnlock {
         }
     }
 
+    /// Leaves no list with memory on the heap, because nothing else frees that.
     #[inline(never)]
     fn run(&mut self) {
         let work = &mut *self.work;

@@ -120,10 +120,6 @@ impl Rails {
         self.monitor.update(|state| state.bond.close());
     }
 
-    pub fn close_confirmed(&self) -> impl Future<Output = Result<()>> {
-        (self.monitor).when(Awaited::Closed, |state, _| state.closed())
-    }
-
     pub fn poll_close_confirmed(
         &self,
         cx: &mut Context<'_>,
