@@ -126,6 +126,7 @@ async fn a_vectored_write_is_one_message_within_the_limit() {
 async fn flush_waits_for_an_idle_reader_and_fails_when_that_leaves() {
     let (client, server) = pair_with(shallow(), shallow()).await;
     let mut client = client.into_stream();
+    client.write_all(&pattern(5 * 1024, 0)).await.unwrap();
     // More than any window, also that of rails.
     let data = pattern(1 << 20, 0);
     let stalled = timeout(Duration::from_millis(500), client.write_all(&data)).await;
